@@ -1,0 +1,31 @@
+"""transformers' generate() on static graphs. The names in `__all__` are public; every submodule is internal."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .config import NxDNeuronConfig
+    from .generation.mixin import NxDGenerationMixin
+    from .generation.model import NeuronModelForCausalLM
+    from .sampling.sampler import Sampler, prepare_sampling_params
+
+__all__ = ["NeuronModelForCausalLM", "NxDGenerationMixin", "NxDNeuronConfig", "Sampler", "prepare_sampling_params"]
+
+# Imported on first use, so that the command's --help does not wait for torch.
+_MODULES = {
+    "NeuronModelForCausalLM": ".generation.model",
+    "NxDGenerationMixin": ".generation.mixin",
+    "NxDNeuronConfig": ".config",
+    "Sampler": ".sampling.sampler",
+    "prepare_sampling_params": ".sampling.sampler",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_MODULES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,1 @@
+"""Where the graphs run. Vendor imports stay in this package."""

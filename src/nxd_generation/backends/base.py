@@ -1,0 +1,50 @@
+"""What every back end offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from ..config import NxDNeuronConfig
+from ..graphs.inputs import GraphInputs
+from ..graphs.module import Blueprint
+from ..graphs.shapes import Buckets, GraphShape, few_buckets, plan_graphs
+
+
+class Backend(ABC):
+    name: ClassVar[str]
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        self.blueprint, self.config = blueprint, blueprint.config
+        self.shapes = plan_graphs(self.config, self.default_buckets(self.config))
+
+    @staticmethod
+    def default_buckets(config: NxDNeuronConfig) -> Buckets:
+        return few_buckets(config)
+
+    def compile(self, saved: Path | None = None) -> None:  # noqa: B027
+        """The work that needs neither the weights nor the device. `saved` is a folder that `save` wrote to."""
+
+    def save(self, folder: Path) -> None:  # noqa: B027
+        """Write what `compile` made, if it is worth keeping."""
+
+    @abstractmethod
+    def load(self) -> None:
+        """Put the weights and zeroed state on the device. Nothing compiles after this."""
+
+    @abstractmethod
+    def run(self, shape: GraphShape, inputs: Sequence[Tensor]) -> Sequence[Any]:
+        """Call one graph. Its outputs stay on the device, and last until the next call."""
+
+    @abstractmethod
+    def fetch(self, output: Any, is_sharded: bool) -> Tensor:
+        """A host copy of one output. A sharded one is joined along its last dimension."""
+
+    def agree(self, value: Any) -> Any:
+        """The first process's `value`, where several run in step and must decide alike."""
+        return value
+
+    def example_inputs(self, shape: GraphShape) -> tuple[Tensor, ...]:
+        return GraphInputs.idle(shape).tensors(self.blueprint.has_sampler)

@@ -1,0 +1,1 @@
+"""The tuned CPU back end: each graph is traced once, then replayed over fixed buffers by native kernels."""

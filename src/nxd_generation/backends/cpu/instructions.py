@@ -1,0 +1,155 @@
+"""Encodes operations for the kernels. They trust these words, so every type and shape is checked here."""
+
+import struct
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import Any
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+
+Words = list[int]
+
+Opcode = IntEnum("Opcode", "LINEAR WRITE_CACHE ATTENTION ELEMENTWISE MEAN ARGMAX", start=0)
+FORMATS = (torch.float32, torch.bfloat16, torch.float16)
+FUNCTIONS = ("copy", "add", "sub", "mul", "div", "neg", "square", "cube", "rsqrt", "exp", "silu", "tanh")
+
+_BINARY = {aten.add.Tensor: "add", aten.sub.Tensor: "sub", aten.mul.Tensor: "mul", aten.div.Tensor: "div"}
+_UNARY = {
+    aten.clone.default: "copy",
+    aten.neg.default: "neg",
+    aten.rsqrt.default: "rsqrt",
+    aten.exp.default: "exp",
+    aten.silu.default: "silu",
+    aten.tanh.default: "tanh",
+}
+_POWERS = {2: "square", 3: "cube"}
+
+
+def _address(tensor: Tensor, name: str, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> int:
+    if tensor.dtype != dtype or tensor.shape != tuple(shape) or not tensor.is_contiguous() or not tensor.is_cpu:
+        raise ValueError(
+            f"The kernel needs `{name}` as a contiguous CPU tensor of {dtype} {tuple(shape)}; "
+            f"got {tensor.dtype} {tuple(tensor.shape)} with strides {tensor.stride()}."
+        )
+    return tensor.data_ptr()
+
+
+def linear(panel: int, out: Tensor, x: Tensor, weight: Tensor) -> Words:
+    """x: (..., in). weight: (panels, in, panel). out: (..., out)."""
+    depth, columns = x.shape[-1], out.shape[-1]
+    dtype = weight.dtype if weight.dtype in FORMATS else torch.float32
+    return [
+        Opcode.LINEAR,
+        FORMATS.index(dtype),
+        _address(x, "x", x.shape),
+        _address(weight, "weight", (-(-columns // panel), depth, panel), dtype),
+        _address(out, "out", (*x.shape[:-1], columns)),
+        x.numel() // depth,
+        columns,
+        depth,
+    ]
+
+
+def _cache(panel: int, keys: Tensor, values: Tensor, slots: Tensor, positions: Tensor) -> Words:
+    if keys.ndim != 4 or keys.shape[2] % panel or positions.ndim != 2:
+        raise ValueError(f"The kernel needs a cache in whole blocks of {panel} positions; got {tuple(keys.shape)}.")
+    return [
+        _address(keys, "keys", keys.shape),
+        _address(values, "values", keys.shape),
+        _address(slots, "slots", positions.shape[:1], torch.int64),
+        _address(positions, "positions", positions.shape, torch.int64),
+        *keys.shape,
+        *positions.shape,
+    ]
+
+
+def _heads(tensor: Tensor, name: str, heads: int, keys: Tensor, positions: Tensor) -> Words:
+    shape = (positions.shape[0], heads, positions.shape[1], keys.shape[3])
+    if tensor.shape != shape:
+        raise ValueError(f"The kernel needs `{name}` of shape {shape}; got {tuple(tensor.shape)}.")
+    return [_address(tensor[0, 0, 0], name, shape[3:]), *tensor.stride()[:3]]
+
+
+def write_cache(
+    panel: int, keys: Tensor, values: Tensor, slots: Tensor, positions: Tensor, key: Tensor, value: Tensor
+) -> Words:
+    return [
+        Opcode.WRITE_CACHE,
+        *_cache(panel, keys, values, slots, positions),
+        *_heads(key, "key", keys.shape[1], keys, positions),
+        *_heads(value, "value", keys.shape[1], keys, positions),
+    ]
+
+
+def attention(
+    panel: int,
+    out: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    slots: Tensor,
+    positions: Tensor,
+    query: Tensor,
+    scale: float,
+    window: int,
+) -> Words:
+    group = max(query.shape[1] // keys.shape[1], 1)
+    heads = group * keys.shape[1]
+    return [
+        Opcode.ATTENTION,
+        *_cache(panel, keys, values, slots, positions),
+        *_heads(query, "query", heads, keys, positions),
+        _address(out, "out", (*positions.shape, heads, keys.shape[3])),
+        group,
+        window,
+        *struct.unpack("q", struct.pack("d", scale)),
+    ]
+
+
+def translate(op: Any, out: Tensor, args: Sequence[Any], kwargs: dict[str, Any], keep: list[Any]) -> list[Words] | None:
+    """Instructions for an ATen operation, or None to leave it to PyTorch. Constants made here go into `keep`."""
+    if op in _BINARY and not kwargs:
+        other = args[1] if isinstance(args[1], Tensor) else torch.tensor(args[1], dtype=torch.float32)
+        keep.append(other)
+        return _elementwise(_BINARY[op], out, args[0], other)
+    if op in _UNARY:
+        return _elementwise(_UNARY[op], out, args[0], args[0])
+    if op is aten.pow.Tensor_Scalar and args[1] in _POWERS:
+        return _elementwise(_POWERS[args[1]], out, args[0], args[0])
+    if op is aten.cat.default and len(args) == 2:
+        places = out.split([piece.shape[args[1]] for piece in args[0]], args[1])
+        copies = [_elementwise("copy", place, piece, piece) for place, piece in zip(places, args[0], strict=True)]
+        return [copy[0] for copy in copies if copy] if all(copies) else None
+    if op is aten.mean.dim and args[1] == [-1] and not kwargs:
+        return _along_rows(Opcode.MEAN, out, args[0])
+    if op is aten.argmax.default and tuple(args[1:2]) == (-1,):
+        return _along_rows(Opcode.ARGMAX, out, args[0])
+    return None
+
+
+def _along_rows(opcode: int, out: Tensor, x: Tensor) -> list[Words] | None:
+    if x.dtype != torch.float32 or not x.is_contiguous() or not out.is_contiguous():
+        return None
+    return [[opcode, x.data_ptr(), out.data_ptr(), out.numel(), x.shape[-1]]]
+
+
+def _elementwise(function: str, out: Tensor, a: Tensor, b: Tensor) -> list[Words] | None:
+    if not out.dtype == a.dtype == b.dtype == torch.float32:
+        return None
+    operands = (out, a.expand(out.shape), b.expand(out.shape))
+    # Walk the output in memory order, and merge the axes that every operand crosses in one stride.
+    axes: list[tuple[int, ...]] = []
+    unmerged = zip(*(operand.stride() for operand in operands), out.shape, strict=True)
+    for *strides, size in sorted((axis for axis in unmerged if axis[-1] != 1), reverse=True):
+        if axes and list(axes[-1][:3]) == [stride * size for stride in strides]:
+            size *= axes.pop()[-1]
+        axes.append((*strides, size))
+    if len(axes) > 4:
+        return None
+    *strides, shape = zip(*[(0, 0, 0, 1)] * (4 - len(axes)), *axes, strict=True)
+    words = [Opcode.ELEMENTWISE, FUNCTIONS.index(function), *shape]
+    for operand, operand_strides in zip(operands, strides, strict=True):
+        words += [operand.data_ptr(), *operand_strides]
+    return [words]

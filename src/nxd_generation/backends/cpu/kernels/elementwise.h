@@ -1,0 +1,126 @@
+// The small float32 operations between matmuls. In PyTorch, dispatching one costs more than computing it.
+#pragma once
+
+#include <cmath>
+
+#include "threads.h"
+
+struct Strided {
+    float* data;
+    Int strides[4];
+    float* row(Int i, Int j, Int k) const { return data + i * strides[0] + j * strides[1] + k * strides[2]; }
+};
+
+// In the order of FUNCTIONS in instructions.py.
+enum Function : Int { COPY, ADD, SUB, MUL, DIV, NEG, SQUARE, CUBE, RSQRT, EXP, SILU, TANH };
+
+struct Elementwise {
+    Function function;
+    Int shape[4];
+    Strided out, a, b;
+};
+
+template <class Apply>
+static void each(const Elementwise& op, Apply apply) {
+    const Int rows = op.shape[0] * op.shape[1] * op.shape[2], width = op.shape[3];
+    const Int out_step = op.out.strides[3], a_step = op.a.strides[3], b_step = op.b.strides[3];
+    const Int tasks = rows * width > 32768 ? thread_count : 1;
+    parallel_for(tasks, true, [&](Int task) {
+        // Many rows are shared out whole, and a few long ones by columns.
+        const bool by_rows = rows >= tasks;
+        const Int first = by_rows ? task * rows / tasks : 0, last = by_rows ? (task + 1) * rows / tasks : rows;
+        const Int begin = by_rows ? 0 : task * width / tasks, end = by_rows ? width : (task + 1) * width / tasks;
+        Int i = first / op.shape[2] / op.shape[1], j = first / op.shape[2] % op.shape[1], k = first % op.shape[2];
+        for (Int row = first; row < last; row++) {
+            float* out = op.out.row(i, j, k);
+            const float *a = op.a.row(i, j, k), *b = op.b.row(i, j, k);
+            for (Int column = begin; column < end; column += LANES) {
+                const Int count = smaller(LANES, end - column);
+                Vec result = apply(load(a + column * a_step, a_step, count), load(b + column * b_step, b_step, count));
+                store(out + column * out_step, result, out_step, count);
+            }
+            if (++k < op.shape[2]) continue;
+            k = 0;
+            if (++j == op.shape[1]) j = 0, i++;
+        }
+    });
+}
+
+INLINE Vec inverse_root(Vec x) {
+    for (int i = 0; i < LANES; i++) x[i] = 1.0f / std::sqrt(x[i]);
+    return x;
+}
+
+INLINE Vec hyperbolic_tangent(Vec x) {
+    // Near 0 the quotient would cancel, and the series is exact to float32.
+    Vec square = x * x;
+    Vec series = x + x * square * (-1.0f / 3 + square * (2.0f / 15 + square * (-17.0f / 315 + square * (62.0f / 2835))));
+    return choose(square < splat(0.0625f), series, 1.0f - 2.0f / (exponential(x + x) + 1.0f));
+}
+
+static bool execute(const Elementwise& op) {
+    switch (op.function) {
+        case COPY: each(op, [](Vec a, Vec) { return a; }); break;
+        case ADD: each(op, [](Vec a, Vec b) { return a + b; }); break;
+        case SUB: each(op, [](Vec a, Vec b) { return a - b; }); break;
+        case MUL: each(op, [](Vec a, Vec b) { return a * b; }); break;
+        case DIV: each(op, [](Vec a, Vec b) { return a / b; }); break;
+        case NEG: each(op, [](Vec a, Vec) { return -a; }); break;
+        case SQUARE: each(op, [](Vec a, Vec) { return a * a; }); break;
+        case CUBE: each(op, [](Vec a, Vec) { return a * a * a; }); break;
+        case RSQRT: each(op, [](Vec a, Vec) { return inverse_root(a); }); break;
+        case EXP: each(op, [](Vec a, Vec) { return exponential(a); }); break;
+        case SILU: each(op, [](Vec a, Vec) { return a / (1.0f + exponential(-a)); }); break;
+        case TANH: each(op, [](Vec a, Vec) { return hyperbolic_tangent(a); }); break;
+    }
+    return true;
+}
+
+// The mean of each dense row.
+struct Mean {
+    const float* x;
+    float* out;
+    Int rows, width;
+};
+
+static bool execute(const Mean& op) {
+    const Int tasks = op.rows * op.width > 32768 ? thread_count : 1;
+    parallel_for(tasks, true, [&](Int task) {
+        for (Int row = task * op.rows / tasks; row < (task + 1) * op.rows / tasks; row++) {
+            Vec total = {};
+            for (Int column = 0; column < op.width; column += LANES) {
+                total += load(op.x + row * op.width + column, 1, smaller(LANES, op.width - column));
+            }
+            op.out[row] = sum_lanes(total) / op.width;
+        }
+    });
+    return true;
+}
+
+// The index of each dense row's first maximum.
+struct Argmax {
+    const float* x;
+    Int* out;
+    Int rows, width;
+};
+
+static bool execute(const Argmax& op) {
+    for (Int row = 0; row < op.rows; row++) {
+        const float* x = op.x + row * op.width;
+        const Int block = 16 * LANES;
+        Int best = 0;
+        for (Int first = 0; first < op.width; first += block) {
+            // Most blocks hold nothing better, which a vector pass shows quickly.
+            if (first + block <= op.width) {
+                Vec peaks = splat(x[best]);
+                for (Int i = first; i < first + block; i += LANES) peaks = maximum(load(x + i), peaks);
+                bool better = false;
+                for (int i = 0; i < LANES; i++) better |= peaks[i] > x[best];
+                if (!better) continue;
+            }
+            for (Int i = first; i < smaller(first + block, op.width); i++) best = x[i] > x[best] ? i : best;
+        }
+        op.out[row] = best;
+    }
+    return true;
+}

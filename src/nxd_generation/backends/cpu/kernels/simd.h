@@ -1,0 +1,90 @@
+// One vector type for AVX-512, AVX2 and NEON, through the vector extension of GCC and Clang.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#if defined(__AVX512F__)
+#include <immintrin.h>
+constexpr int LANES = 16, REGISTERS = 32;
+#elif defined(__AVX2__)
+#include <immintrin.h>
+constexpr int LANES = 8, REGISTERS = 16;
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+constexpr int LANES = 4, REGISTERS = 32;
+#else
+constexpr int LANES = 4, REGISTERS = 16;
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+
+typedef int64_t Int;
+typedef float Vec __attribute__((vector_size(LANES * 4)));
+typedef int32_t Mask __attribute__((vector_size(LANES * 4)));
+typedef uint32_t Bits __attribute__((vector_size(LANES * 4)));
+
+INLINE Int smaller(Int a, Int b) { return a < b ? a : b; }
+INLINE Int larger(Int a, Int b) { return a > b ? a : b; }
+INLINE Int ceil_div(Int a, Int b) { return (a + b - 1) / b; }
+
+INLINE Vec splat(float x) { return x - Vec{}; }
+INLINE Vec choose(Mask mask, Vec a, Vec b) { return (Vec)((mask & (Mask)a) | (~mask & (Mask)b)); }
+INLINE Vec maximum(Vec a, Vec b) { return choose(a > b, a, b); }
+
+INLINE Vec load(const void* from) {
+    Vec v;
+    memcpy(&v, from, sizeof v);
+    return v;
+}
+
+INLINE void store(float* to, Vec v) { memcpy(to, &v, sizeof v); }
+
+// The first `count` lanes from elements `stride` apart, and zeros after them.
+INLINE Vec load(const float* from, Int stride, Int count) {
+    if (stride == 1 && count == LANES) return load(from);
+    if (stride == 0) return splat(*from);
+    float lanes[LANES] = {};
+    for (Int i = 0; i < count; i++) lanes[i] = from[i * stride];
+    return load(lanes);
+}
+
+INLINE void store(float* to, Vec v, Int stride, Int count) {
+    if (stride == 1 && count == LANES) return store(to, v);
+    for (Int i = 0; i < count; i++) to[i * stride] = v[i];
+}
+
+INLINE float sum_lanes(Vec v) {
+    float total = 0;
+    for (int i = 0; i < LANES; i++) total += v[i];
+    return total;
+}
+
+// 2^n e^r with |r| <= ln(2) / 2, by Taylor's series. Exactly 0 where the result would be subnormal.
+INLINE Vec exponential(Vec x) {
+    Mask vanishes = x < splat(-87.0f), overflows = x > splat(88.37f);
+    const float rounder = 12582912.0f;  // 1.5 * 2^23: adding it leaves the nearest integer in the low bits
+    Vec shifted = x * 1.44269504f + rounder;
+    Vec n = shifted - rounder;
+    Vec r = x - n * 0.693359375f + n * 2.12194440e-4f;
+    Vec series = splat(1.0f / 5040);
+    const float coefficients[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+    for (float coefficient : coefficients) series = series * r + coefficient;
+    Vec result = series * (Vec)(((Bits)shifted + 127u) << 23);
+    return choose(vanishes, Vec{}, choose(overflows, splat(__builtin_inff()), result));
+}
+
+INLINE Vec widen_float16(const uint16_t* from) {
+#if defined(__AVX512F__)
+    return (Vec)_mm512_cvtph_ps(_mm256_loadu_si256((const __m256i*)from));
+#elif defined(__AVX2__)
+    return (Vec)_mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)from));
+#elif defined(__aarch64__)
+    return (Vec)vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
+#else
+    Bits half;
+    for (int i = 0; i < LANES; i++) half[i] = from[i];
+    Vec magnitude = (Vec)((half & 0x7fffu) << 13) * 0x1p112f;
+    return (Vec)((Bits)magnitude | ((half & 0x8000u) << 16));
+#endif
+}

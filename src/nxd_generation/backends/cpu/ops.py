@@ -1,0 +1,61 @@
+"""The operations of a graph that is being traced for the kernels. They record themselves and compute nothing."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...ops import HostOps, Placement
+from . import instructions
+from .trace import Kernel, Layout, Skip, Tracer
+
+
+class TracedOps(HostOps):
+    """Matrices are packed as (panels, in, panel); see weights.py."""
+
+    tracer: Tracer
+
+    def _record(self, op: Any, args: Sequence[Any], shape: Sequence[int]) -> Tensor:
+        strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+        out = self.tracer.placeholder(Layout(tuple(shape), strides, torch.float32))
+        self.tracer.record(op, args, outputs=[out])
+        return out
+
+    def linear(self, x: Tensor, weight: Tensor, out_features: int) -> Tensor:
+        return self._record(Kernel(instructions.linear), [x.contiguous(), weight], (*x.shape[:-1], out_features))
+
+    def embedding(self, ids: Tensor, weight: Tensor) -> Tensor:
+        return self._record(_look_up, [ids, weight], (*ids.shape, weight.shape[1]))
+
+    def write_cache(self, keys: Tensor, values: Tensor, key: Tensor, value: Tensor, at: Placement) -> tuple[Tensor, ...]:
+        args = [keys, values, at.slots, at.write_positions, key, value]
+        self.tracer.record(Kernel(instructions.write_cache), args)
+        return keys, values
+
+    def attention(self, query: Tensor, keys: Tensor, values: Tensor, at: Placement, scale: float, window: int) -> Tensor:
+        batch, heads, width, dim = query.shape
+        args = [keys, values, at.slots, at.positions, query, scale, window]
+        return self._record(Kernel(instructions.attention), args, (batch, width, heads, dim))
+
+    def only_if(self, needed: Tensor, compute: Callable[[], Tensor], otherwise: Tensor) -> Tensor:
+        skip = Skip()
+        self.tracer.record(skip, [needed])
+        computed = compute()
+        # An empty node ends the block. It has no output, so nothing drops it as unused.
+        skip.until = self.tracer.record(_nothing, [])
+        return self._record(_select, [needed, computed, otherwise], computed.shape)
+
+
+def _look_up(ids: Tensor, packed: Tensor) -> Tensor:
+    panel = packed.shape[2]
+    return packed.transpose(1, 2)[ids // panel, ids % panel]
+
+
+def _nothing() -> None:
+    pass
+
+
+def _select(needed: Tensor, computed: Tensor, otherwise: Tensor) -> Tensor:
+    return computed if needed.numpy().any() else otherwise

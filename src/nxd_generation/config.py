@@ -1,0 +1,174 @@
+"""Everything that is fixed when a model compiles. Request settings are arguments of generate()."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .messages import check_choice, check_integer, suggest
+
+CONFIG_FILE = "neuron_config.json"
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+TARGETS = ("inf2", "trn1", "trn1n", "trn2")
+
+_DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+_FOLLOWERS = {
+    "max_batch_size": "batch_size",
+    "max_context_length": "sequence_length",
+    "n_active_tokens": "sequence_length",
+    "local_ranks_size": "tp_degree",
+}
+_MINIMUM = {
+    "batch_size": 1,
+    "sequence_length": 2,
+    "tp_degree": 1,
+    "max_topk": 1,
+    "speculation_length": 0,
+    "prefill_chunk_size": 0,
+}
+# optimum-neuron's fields that have no use here, with what to do instead.
+_REFUSED = {
+    "max_batch_size": "set `batch_size`, and `batch_buckets` for smaller graphs",
+    "n_active_tokens": "set `prefill_buckets` for the widths of the prefill graphs",
+    "local_ranks_size": "one host drives all `tp_degree` ranks",
+    "start_rank_id": "choose the cores with NEURON_RT_VISIBLE_CORES",
+    "pp_degree": "split the model with `tp_degree`",
+    "ep_degree": "split the model with `tp_degree`",
+    "fused_qkv": "projections stay as the checkpoint has them",
+    "capacity_factor": "no token is ever dropped",
+    "glu_mlp": "the checkpoint decides the kind of MLP",
+}
+
+
+class _Followed(int):
+    """A value copied from another field. The mark lets `dataclasses.replace` copy it afresh."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class NxDNeuronConfig:
+    """The shapes of a compiled model, under optimum-neuron's names. See docs/compiling.md for each field.
+
+    It is frozen; `dataclasses.replace(config, batch_size=4)` makes a changed copy.
+    """
+
+    checkpoint_id: str | None = None
+    checkpoint_revision: str | None = None
+    batch_size: int = 1
+    sequence_length: int = 128
+    max_context_length: int | None = None
+    tp_degree: int = 1
+    torch_dtype: Any = torch.bfloat16
+    target: str | None = None
+    on_device_sampling: bool = False
+    max_topk: int = 256
+    speculation_length: int = 0
+    output_logits: bool = False
+    continuous_batching: bool = False
+    padding_side: str = "right"
+    prefill_chunk_size: int = 0
+    prefill_buckets: Sequence[int] | None = None
+    cache_buckets: Sequence[int] | None = None
+    batch_buckets: Sequence[int] | None = None
+
+    max_batch_size: int | None = None
+    n_active_tokens: int | None = None
+    local_ranks_size: int | None = None
+    start_rank_id: int = 0
+    pp_degree: int = 1
+    ep_degree: int = 1
+    fused_qkv: bool = False
+    capacity_factor: float | None = None
+    glu_mlp: bool = True
+
+    def __post_init__(self) -> None:
+        for name, low in _MINIMUM.items():
+            check_integer(name, getattr(self, name), low)
+            self._set(name, int(getattr(self, name)))
+        for name, leader in _FOLLOWERS.items():
+            if getattr(self, name) is None or isinstance(getattr(self, name), _Followed):
+                self._set(name, _Followed(getattr(self, leader)))
+        self._set("torch_dtype", parse_dtype(self.torch_dtype))
+        for name in ("on_device_sampling", "output_logits", "continuous_batching"):
+            check_choice(name, getattr(self, name), (True, False))
+        check_choice("padding_side", self.padding_side, ("left", "right"))
+        check_choice("target", self.target, (None, *TARGETS))
+        check_integer("max_context_length", self.max_context_length, 1, self.sequence_length)
+        if self.speculation_length:
+            check_integer("speculation_length", self.speculation_length, 2, self.sequence_length - 1)
+        if self.prefill_chunk_size and self.prefill_buckets is not None:
+            raise ValueError("Set `prefill_chunk_size` or `prefill_buckets`, not both: the largest bucket is the chunk.")
+        self._sort_buckets("prefill_buckets", self.sequence_length)
+        self._sort_buckets("cache_buckets", self.sequence_length)
+        self._sort_buckets("batch_buckets", self.batch_size)
+        self._refuse_unused_fields()
+
+    def _set(self, name: str, value: Any) -> None:
+        object.__setattr__(self, name, value)
+
+    def _sort_buckets(self, name: str, limit: int) -> None:
+        buckets = getattr(self, name)
+        if buckets is None:
+            return
+        if not isinstance(buckets, list | tuple | range) or not buckets:
+            raise ValueError(f"`{name}` must be a list of sizes, or None for the default; got {buckets!r}.")
+        for size in buckets:
+            check_integer(name, size, 1, limit)
+        self._set(name, tuple(sorted({int(size) for size in buckets})))
+
+    def _refuse_unused_fields(self) -> None:
+        for name, instead in _REFUSED.items():
+            default = getattr(self, _FOLLOWERS[name]) if name in _FOLLOWERS else getattr(type(self), name)
+            if getattr(self, name) != default:
+                raise ValueError(f"`{name}={getattr(self, name)!r}` is not supported; leave it out: {instead}.")
+
+    def to_dict(self) -> dict[str, Any]:
+        values = {field.name: getattr(self, field.name) for field in fields(self) if field.name not in _REFUSED}
+        values["torch_dtype"] = dtype_name(self.torch_dtype)
+        return {name: None if isinstance(value, _Followed) else value for name, value in values.items()}
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> "NxDNeuronConfig":
+        known = [field.name for field in fields(cls)]
+        for name in values:
+            if name not in known:
+                raise ValueError(f"`{name}` is not a field of NxDNeuronConfig.{suggest(name, known)}")
+        return cls(**values)
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        (Path(folder) / CONFIG_FILE).write_text(json.dumps(self.to_dict(), indent=2) + "\n", encoding="utf-8")
+
+    @classmethod
+    def from_pretrained(cls, folder: str | os.PathLike[str]) -> "NxDNeuronConfig":
+        path = Path(folder) / CONFIG_FILE
+        values = read_json(path)
+        try:
+            return cls.from_dict(values)
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
+
+
+def parse_dtype(dtype: Any) -> torch.dtype:
+    name = dtype_name(dtype)
+    name = _DTYPE_ALIASES.get(name, name)
+    check_choice("torch_dtype", name, DTYPES)
+    return DTYPES[name]
+
+
+def dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Read a JSON object that a person may have edited: a byte-order mark and UTF-16 are fine."""
+    try:
+        values = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(values, dict):
+        raise ValueError(f"{path} must hold a JSON object.")
+    return values

@@ -1,0 +1,1 @@
+"""The one generation loop. Its clients add requests, step, and abort."""

@@ -1,0 +1,1 @@
+"""The public classes: options and prompts in, outputs out, and saved models."""

@@ -1,0 +1,81 @@
+"""One generate() call, from checked options to its output."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from ..engine.engine import Engine
+from ..engine.request import Request
+from ..runners.base import Runner
+from .lockstep import Lockstep
+from .options import Options
+from .outputs import make_output
+from .prompts import pad_left, read_prompts
+from .requests import make_requests
+
+
+@dataclass
+class Hooks:
+    """The arguments of generate() that are objects and not settings."""
+
+    logits_processor: Iterable[Any] = ()
+    stopping_criteria: Iterable[Any] = ()
+    prefix_allowed_tokens_fn: Callable[[int, Tensor], list[int]] | None = None
+    streamer: Any = None
+    tokenizer: Any = None
+
+
+def run_call(runner: Runner, input_ids: Any, attention_mask: Any, options: Options, hooks: Hooks) -> Any:
+    began = time.perf_counter()
+    input_ids, mask = read_prompts(input_ids, attention_mask, options, runner)
+    left_padded = pad_left(input_ids, mask)
+    lengths = mask.sum(1).tolist()
+    requests = make_requests(left_padded, lengths, options, runner, hooks.tokenizer, hooks.prefix_allowed_tokens_fn)
+    input_ids, left_padded = (ids.repeat_interleave(options.num_return_sequences, 0) for ids in (input_ids, left_padded))
+    lockstep = Lockstep(
+        requests, left_padded, options.padding, hooks.logits_processor, hooks.stopping_criteria, hooks.streamer
+    )
+    _check_runnable(runner, requests, options, lockstep)
+
+    runner.load()
+    engine = Engine(runner, lockstep if lockstep.processors else None)
+    for request in requests:
+        engine.add(request)
+    if hooks.streamer is not None:
+        hooks.streamer.put(left_padded)
+    started = time.perf_counter()
+    while engine.has_work:
+        engine.step()
+        engine.stats.first_token_seconds = engine.stats.first_token_seconds or time.perf_counter() - began
+        if options.max_time is not None and runner.agree(time.perf_counter() - started > options.max_time):
+            for request in requests:
+                engine.abort(request, "length")
+        lockstep.advance(engine)
+    engine.stats.total_seconds = time.perf_counter() - began
+    return make_output(input_ids, requests, options, engine.stats)
+
+
+def _check_runnable(runner: Runner, requests: Sequence[Request], options: Options, lockstep: Lockstep) -> None:
+    if lockstep.processors and len(requests) > runner.num_slots:
+        raise ValueError(
+            f"`logits_processor` has to see all {len(requests)} rows at once, but the model has {runner.num_slots} "
+            "slots. Lower `num_return_sequences`, or compile with a larger `batch_size`."
+        )
+    if runner.returns_logits:
+        return
+    beyond = {
+        "logits_processor": lockstep.processors,
+        "output_scores": options.output_scores,
+        "output_logits": options.output_logits,
+        "seed": options.seed is not None and options.is_sampled,
+    }
+    names = [name for name, is_used in beyond.items() if is_used]
+    names += dict.fromkeys(name for request in requests for name in runner.beyond_device(request.params))
+    if names:
+        raise ValueError(
+            f"This model samples on the device from (top_k, top_p, temperature) and returns only tokens, so it cannot "
+            f"apply: {', '.join(names)}. Leave that out, or compile the model with `on_device_sampling=False`."
+        )

@@ -1,0 +1,62 @@
+"""Finds a model's folder, downloading only the files that are needed, and reads the small ones."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HFValidationError
+from transformers import AutoTokenizer, GenerationConfig, PretrainedConfig
+
+from ..config import read_json
+from ..messages import suggest
+
+HUB_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only")
+
+_SMALL_FILES = ["*.json", "merges.txt", "vocab.txt", "*.model", "*.jinja"]
+_WEIGHT_FILES = ["model*.safetensors", "*.nxd"]
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
+
+
+def check_hub_options(options: dict[str, Any]) -> None:
+    for name in options:
+        if name not in HUB_OPTIONS:
+            raise TypeError(
+                f"`{name}` is not an argument here.{suggest(name, (*HUB_OPTIONS, 'neuron_config', 'backend'))} "
+                "Shapes and the dtype go in `neuron_config=NxDNeuronConfig(...)`."
+            )
+
+
+def find_folder(model_id: str | os.PathLike[str], weights: bool, **hub_options: Any) -> Path:
+    """`model_id` is a folder or a name on the Hugging Face Hub."""
+    check_hub_options(hub_options)
+    path = Path(model_id).expanduser()
+    if path.is_dir():
+        return path
+    missing = FileNotFoundError(f"There is no folder {path}. Give a model's folder, or its name on the Hugging Face Hub.")
+    if isinstance(model_id, os.PathLike) or path.exists():
+        raise missing
+    patterns = _SMALL_FILES + (_WEIGHT_FILES if weights else [])
+    try:
+        return Path(snapshot_download(model_id, allow_patterns=patterns, ignore_patterns=["*/*"], **hub_options))
+    except HFValidationError:
+        raise missing from None
+    except OSError as error:
+        reason = str(error).strip().splitlines()[0]
+        raise FileNotFoundError(
+            f"`{model_id}` is not a folder here and could not be fetched from the Hugging Face Hub: {reason}"
+        ) from error
+
+
+def read_tokenizer(folder: Path) -> Any:
+    if not any((folder / name).is_file() for name in _TOKENIZER_FILES):
+        return None
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises bare Exceptions
+        raise ValueError(f"The tokenizer in {folder} cannot be read: {error!s:.300}") from error
+
+
+def read_defaults(folder: Path, config: PretrainedConfig) -> GenerationConfig:
+    path = folder / "generation_config.json"
+    return GenerationConfig(**read_json(path)) if path.is_file() else GenerationConfig.from_model_config(config)

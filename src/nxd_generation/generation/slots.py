@@ -1,0 +1,89 @@
+"""optimum-neuron's slot-addressed `forward`, on our graphs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..runners.base import Outcome, Row
+from ..runners.graph import GraphRunner
+from ..sampling.host import HostSampler
+from ..sampling.params import SamplingParams
+from ..sampling.sampler import prepare_sampling_params, unpack_row, validate_sampling_params
+from ..stats import Stats
+from .prompts import check_token_ids
+
+
+def forward_slots(
+    runner: GraphRunner, input_ids: Tensor, position_ids: Tensor, seq_ids: Tensor | None, sampling_params: Tensor | None
+) -> Any:
+    """See `NeuronModelForCausalLM.forward`."""
+    config = runner.config
+    rows = _read_rows(runner, input_ids, position_ids, seq_ids)
+    if config.on_device_sampling:
+        sampling_params = prepare_sampling_params(len(rows)) if sampling_params is None else sampling_params
+        validate_sampling_params(sampling_params, len(rows))
+        seeds = runner.agree(torch.randint(2**62, (len(rows),)).tolist())
+        for row, (top_k, top_p, temperature), seed in zip(rows, sampling_params.tolist(), seeds, strict=True):
+            row.params = unpack_row(top_k, top_p, temperature, seed)
+    for row in rows:
+        row.wants_logits = config.output_logits or not runner.samples(row.params)
+
+    runner.load()
+    outcomes = (runner.decode if input_ids.shape[1] == 1 else runner.prefill)(rows, Stats())
+    if not config.on_device_sampling:
+        return _logits(outcomes)
+    tokens = torch.tensor([_token(row, outcome) for row, outcome in zip(rows, outcomes, strict=True)])
+    return (tokens, _logits(outcomes)) if config.output_logits else tokens
+
+
+def _logits(outcomes: list[Outcome]) -> Tensor:
+    return torch.stack([outcome.logits for outcome in outcomes if outcome.logits is not None])
+
+
+def _token(row: Row, outcome: Outcome) -> int:
+    if outcome.tokens:
+        return outcome.tokens[0]
+    assert outcome.logits is not None
+    sampler = HostSampler(row.params)
+    return sampler.pick(len(row.tokens), sampler.warp(row.tokens, outcome.logits[0]))
+
+
+def _read_rows(runner: GraphRunner, input_ids: Tensor, position_ids: Tensor, seq_ids: Tensor | None) -> list[Row]:
+    if input_ids.ndim != 2 or not input_ids.numel() or position_ids.shape != input_ids.shape:
+        raise ValueError(
+            "`input_ids` and `position_ids` must both have shape (batch, length); "
+            f"got {tuple(input_ids.shape)} and {tuple(position_ids.shape)}."
+        )
+    slots = list(range(len(input_ids))) if seq_ids is None else seq_ids.reshape(-1).tolist()
+    if len(slots) != len(input_ids) or len(set(slots) & set(range(runner.num_slots))) != len(slots):
+        raise ValueError(f"`seq_ids` must give each row its own slot, from 0 to {runner.num_slots - 1}; got {slots}.")
+    rows = []
+    for slot, ids, positions in zip(slots, input_ids.tolist(), position_ids.tolist(), strict=True):
+        first, last = _real_columns(positions, runner.config.padding_side)
+        start = positions[first]
+        if start < 0 or positions[last] >= runner.capacity:
+            raise ValueError(
+                f"`position_ids` must lie from 0 to {runner.capacity - 1}; got {start} to {positions[last]}. "
+                "Compile with a larger `sequence_length`."
+            )
+        check_token_ids("input_ids", torch.tensor(ids[first : last + 1]), runner.vocab_size)
+        # Only the tokens from `start` on are read.
+        rows.append(Row(slot, [0] * start + ids[first : last + 1], start, SamplingParams()))
+    return rows
+
+
+def _real_columns(positions: list[int], padding_side: str) -> tuple[int, int]:
+    """The first and last column of the run of consecutive positions that touches the unpadded side."""
+    first, last = (0, 0) if padding_side == "right" else (len(positions) - 1,) * 2
+    while last + 1 < len(positions) and positions[last + 1] == positions[last] + 1:
+        last += 1
+    while first > 0 and positions[first - 1] == positions[first] - 1:
+        first -= 1
+    pads = positions[:first] + positions[last + 1 :]
+    if any(position not in (0, 1) for position in pads):
+        raise ValueError(
+            f"`position_ids` must count up by one, with pads at position 0 or 1 on the {padding_side} "
+            f"(the config's `padding_side`); got {positions}."
+        )
+    return first, last

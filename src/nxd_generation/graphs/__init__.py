@@ -1,0 +1,1 @@
+"""The static graphs: their shapes, their inputs, and the one module that they are all traced from."""

@@ -1,0 +1,53 @@
+"""What crosses to the device in one graph call."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..ops import Placement, fill
+from ..sampling.params import SETTINGS_WIDTH, SamplingParams
+from .shapes import GraphShape
+
+_IDLE = SamplingParams()
+
+
+class GraphInputs(NamedTuple):
+    """Host arrays, in the order of `Graphs.forward`'s arguments. A model without a sampler takes the first two."""
+
+    tokens: np.ndarray  # (batch, width) int32
+    spans: np.ndarray  # (batch, 3) int32: slot, first position, number of real tokens
+    settings: np.ndarray  # (batch, SETTINGS_WIDTH) float32
+    uniforms: np.ndarray  # (batch, 1) float32
+
+    @classmethod
+    def idle(cls, shape: GraphShape) -> "GraphInputs":
+        """Inputs with no real token, which touch only the cache's spare positions."""
+        settings = np.empty((shape.batch, SETTINGS_WIDTH), np.float32)
+        settings[:] = _IDLE.packed
+        return cls(
+            np.zeros((shape.batch, shape.width), np.int32),
+            np.zeros((shape.batch, 3), np.int32),
+            settings,
+            np.zeros((shape.batch, 1), np.float32),
+        )
+
+    def tensors(self, has_sampler: bool) -> tuple[Tensor, ...]:
+        return tuple(torch.from_numpy(array) for array in (self if has_sampler else self[:2]))
+
+
+def place(slots: Tensor | None, starts: Tensor, counts: Tensor, width: int, context: int, spare: int) -> Placement:
+    """Lay out `width` columns a row, the first counts (batch, 1) of them real, from the positions starts (batch, 1).
+
+    Without slots (batch,), row i is slot i.
+    """
+    columns = torch.arange(width, device=starts.device)
+    real, positions = columns < counts, starts + columns
+    return Placement(
+        slots=torch.arange(len(starts), device=starts.device) if slots is None else slots,
+        positions=fill(positions, real),
+        write_positions=fill(positions, real, spare),
+        context=context,
+        row_is_slot=slots is None,
+    )

@@ -1,0 +1,112 @@
+"""The one module that owns a model's weights and state. Each graph is a trace of its `forward`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from ..config import NxDNeuronConfig
+from ..modeling.attention import cache_length
+from ..modeling.checkpoint import Checkpoint
+from ..modeling.decoder import Decoder
+from ..modeling.families import check_model
+from ..modeling.layers import frozen
+from ..modeling.sharding import Source
+from ..ops import Ops, Placement
+from ..sampling.choose import choose
+from ..sampling.params import Settings
+from .inputs import place
+from .shapes import GraphShape
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that a back end needs to build a model."""
+
+    checkpoint: Checkpoint
+    config: NxDNeuronConfig
+
+    @property
+    def has_sampler(self) -> bool:
+        return self.config.on_device_sampling
+
+    @cached_property
+    def _sources(self) -> list[Source]:
+        """Every tensor that the model takes from the checkpoint, whole."""
+        decoder = Graphs(self, Ops(), self.config.torch_dtype).target
+        return list({source.name: Source(source.name, source.shape) for _, _, source in decoder.sources()}.values())
+
+    def check(self) -> None:
+        """Raise now, not after compiling, if the model does not fit the config or a weight is missing."""
+        check_model(self.checkpoint.config, self.config)
+        for source in self._sources:
+            source.read(self.checkpoint)
+
+    def save(self, folder: Path) -> None:
+        self.checkpoint.save(folder, [source.name for source in self._sources], self.config.torch_dtype)
+        self.config.save_pretrained(folder)
+
+
+class Graphs(nn.Module):
+    """One rank's module, with weights and state on the meta device. `dtype` is that of arithmetic and cache.
+
+    Set `shape` before each call: all graphs share one signature, as Neuron requires.
+    """
+
+    history: Tensor
+    shape: GraphShape
+
+    def __init__(self, blueprint: Blueprint, ops: Ops, dtype: torch.dtype, rank: int = 0) -> None:
+        super().__init__()
+        self.config, self.ops = blueprint.config, ops
+        checkpoint = blueprint.checkpoint
+        self.target = Decoder(checkpoint.config, checkpoint.is_tied, self.config, ops, rank, dtype)
+        if blueprint.has_sampler:
+            # Each slot's tokens by position, so that penalties need nothing from the host.
+            size = (self.config.batch_size, cache_length(self.config.sequence_length))
+            self.register_buffer("history", torch.empty(size, dtype=torch.int32, device="meta"))
+
+    def read_weights(self, blueprint: Blueprint) -> Iterator[tuple[nn.Module, str, Tensor]]:
+        """Each parameter's module and name, with this rank's part of it, rounded to `torch_dtype`."""
+        for module, name, source in self.target.sources():
+            yield module, name, source.read(blueprint.checkpoint).to(self.config.torch_dtype)
+
+    def load(self, blueprint: Blueprint) -> "Graphs":
+        """Take the weights, without a copy where their type allows, and start from zeroed state."""
+        for module, name, weight in self.read_weights(blueprint):
+            setattr(module, name, frozen(weight.to(self.target.dtype)))
+        return self.zero_state()
+
+    def zero_state(self) -> "Graphs":
+        for module in self.modules():
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                setattr(module, name, torch.zeros(buffer.shape, dtype=buffer.dtype))
+        return self
+
+    def forward(
+        self, tokens: Tensor, spans: Tensor, settings: Tensor | None = None, uniforms: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
+        """Takes `GraphInputs`. Gives the logits (batch, steps, vocabulary shard), then the sampler's result."""
+        spans = spans.long()
+        starts, counts = spans[:, 1:2], spans[:, 2:]
+        is_prefill = self.shape.kind == "prefill"
+        slots = spans[:, 0] if is_prefill else None
+        at = place(slots, starts, counts, self.shape.width, self.shape.context, self.config.sequence_length)
+        last = (counts - 1).clamp(min=0) if is_prefill else None
+        logits = self.target(tokens.long(), at, None if last is None else last[:, 0])
+        if settings is None or uniforms is None:
+            return (logits,)
+
+        history = self._remember(tokens, at)
+        positions = at.positions if last is None else starts + last
+        vocabulary = self.target.vocabulary(tokens.device)
+        unpacked = Settings.unpack(settings)
+        return logits, choose(logits, history, positions, unpacked, uniforms[..., None], vocabulary, self.config.max_topk)
+
+    def _remember(self, tokens: Tensor, at: Placement) -> Tensor:
+        """Add tokens (batch, width) to the history; gives these rows' history (batch, context)."""
+        self.history = self.ops.put(self.history, (at.slots[:, None], at.write_positions), tokens)
+        return at.read(self.history, 1)

@@ -1,0 +1,1 @@
+"""A transformers model made static: its own code, with our attention, cache and sharded layers."""

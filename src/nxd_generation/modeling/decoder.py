@@ -1,0 +1,139 @@
+"""The adaptation pass: one rank's copy of a transformers model, with static shapes and no weights yet."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, PretrainedConfig
+
+from ..config import NxDNeuronConfig
+from ..ops import MASKED, Ops, Placement, constant, fill
+from ..sampling.vocabulary import Vocabulary
+from .attention import IMPLEMENTATION, CachedAttention, Call, cache_length
+from .families import family_of
+from .layers import Embedding, FusedProjection, Linear, Rotary, frozen
+from .sharding import Part, Source, split, split_heads
+
+
+class Head(nn.Module):
+    """The language-model head. In prefill it scores one column, chosen before the matmul."""
+
+    def __init__(self, ops: Ops, call: Call, table: Embedding, is_tied: bool) -> None:
+        super().__init__()
+        self.ops, self.call, self.out_features = ops, call, table.weight.shape[0]
+        self._table = (table,)  # in a tuple, so that a tied weight keeps its one name
+        self.table = None if is_tied else table
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        if self.call.last is not None:
+            hidden = hidden.gather(1, self.call.last[:, None, None].expand(-1, 1, hidden.shape[-1]))
+        return self.ops.linear(hidden, self._table[0].weight, self.out_features)
+
+
+class Decoder(nn.Module):
+    """`dtype` is that of the arithmetic and the cache."""
+
+    def __init__(
+        self, config: PretrainedConfig, is_tied: bool, shapes: NxDNeuronConfig, ops: Ops, rank: int, dtype: torch.dtype
+    ) -> None:
+        super().__init__()
+        self.ops, self.rank, self.dtype, self.call = ops, rank, dtype, Call()
+        self.family = family_of(config)
+        self.config = config = copy.deepcopy(config)
+        with torch.device("meta"):
+            self.model = AutoModelForCausalLM.from_config(config, attn_implementation=IMPLEMENTATION).eval()
+        self._adapt_vocabulary(is_tied)
+        self._adapt_positions()
+        for index in range(config.num_hidden_layers):
+            self._adapt_layer(index, shapes)
+
+    def _replace(self, name: str, layer: type[Linear] | type[Embedding], **parts: Any) -> None:
+        self.model.set_submodule(name, layer(self.ops, name, self.model.get_submodule(name), **parts))
+
+    def _adapt_vocabulary(self, is_tied: bool) -> None:
+        self.vocab_size = self.config.vocab_size
+        rows = split(self.vocab_size, self.ops.degree, self.rank)
+        self.vocab_width = rows.size
+        # Only rank 0 is traced, so whatever depends on the rank has to be a weight.
+        self.vocab_offset = frozen(torch.tensor([float(self.rank * rows.size)])) if self.ops.degree > 1 else None
+        self._replace(self.family.embedding, Embedding, rows=rows)
+        embedding = self.model.get_submodule(self.family.embedding)
+        table = embedding if is_tied else Embedding(self.ops, "lm_head", self.model.lm_head, rows)
+        self.model.lm_head = Head(self.ops, self.call, table, is_tied)
+
+    def _adapt_positions(self) -> None:
+        if self.family.position_table:
+            self._replace(self.family.position_table, Embedding)
+        if self.family.rotary:
+            original = self.model.get_submodule(self.family.rotary)
+            self.model.set_submodule(self.family.rotary, Rotary(original, self.config))
+
+    def _adapt_layer(self, index: int, shapes: NxDNeuronConfig) -> None:
+        family, prefix = self.family, f"{self.family.layers}.{index}."
+        attention = self.model.get_submodule(prefix + family.attention)
+        heads = self.config.num_attention_heads
+        kv_heads = getattr(self.config, "num_key_value_heads", None) or heads
+        own_heads, own_kv_heads = split_heads(heads, kv_heads, self.ops.degree, self.rank)
+        dim = attention.head_dim
+        queries, keys = own_heads.times(dim), own_kv_heads.times(dim)
+
+        if len(family.qkv) == 1:
+            values = keys.shifted((heads + kv_heads) * dim)
+            self._unfuse(prefix + family.qkv[0], [queries, keys.shifted(heads * dim), values])
+        else:
+            for name, part in zip(family.qkv, (queries, keys, keys), strict=True):
+                self._replace(prefix + name, Linear, outputs=part)
+        self._replace(prefix + family.attention_output, Linear, inputs=queries)
+        shape = (shapes.batch_size, own_kv_heads.size, cache_length(shapes.sequence_length), dim)
+        window = family.window(self.config, index)
+        attention.cached_attention = CachedAttention(self.ops, self.call, shape, self.dtype, window)
+
+        first = self.model.get_submodule(prefix + family.mlp_inputs[0])
+        inner = split(first.out_features if isinstance(first, nn.Linear) else first.nf, self.ops.degree, self.rank)
+        for name in family.mlp_inputs:
+            self._replace(prefix + name, Linear, outputs=inner)
+        self._replace(prefix + family.mlp_output, Linear, inputs=inner)
+
+    def _unfuse(self, name: str, parts: list[Part]) -> None:
+        original = self.model.get_submodule(name)
+        self.model.set_submodule(name, FusedProjection(Linear(self.ops, name, original, part) for part in parts))
+
+    def sources(self) -> Iterator[tuple[nn.Module, str, Source]]:
+        """Each parameter that comes from the checkpoint: its module, its name there, and where to read it."""
+        for path, module in self.model.named_modules():
+            for name, parameter in list(module.named_parameters(recurse=False)):
+                if isinstance(module, Linear | Embedding):
+                    yield module, name, module.sources[name]
+                elif not isinstance(module, Rotary):
+                    yield module, name, Source(f"{path}.{name}", tuple(parameter.shape))
+
+    def vocabulary(self, device: torch.device) -> Vocabulary:
+        offset = torch.zeros(1, device=device) if self.vocab_offset is None else self.vocab_offset
+        return Vocabulary(self.ops, self.vocab_size, self.vocab_width, offset)
+
+    def forward(self, tokens: Tensor, at: Placement, last: Tensor | None = None) -> Tensor:
+        """Run tokens (batch, width) through the cache; gives this rank's float32 logits (batch, width, vocabulary).
+
+        With last (batch,), only that column is scored.
+        """
+        vocabulary = self.vocabulary(tokens.device)
+        # Given ids, GPT-2 would read their values to warn about padding.
+        embeds = self.model.get_submodule(self.family.embedding)(tokens, vocabulary)
+        self.call.placement, self.call.last = at, last
+        try:
+            output = self.model(
+                inputs_embeds=embeds,
+                position_ids=at.positions,
+                use_cache=False,
+                output_attentions=False,
+                output_hidden_states=False,
+                return_dict=True,
+            )
+        finally:
+            self.call.placement = self.call.last = None
+        logits = output.logits.float()
+        if self.vocab_width * self.ops.degree > self.vocab_size:
+            logits = fill(logits, vocabulary.ids < constant(self.vocab_size, logits), MASKED)
+        return logits

@@ -1,0 +1,85 @@
+"""The architectures that are shown to be right, and the little that differs between them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from transformers import PretrainedConfig
+
+from ..compat import rope_type
+from ..config import NxDNeuronConfig
+
+# Dynamic scaling changes nothing up to the trained length, which `sequence_length` may not pass.
+ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
+
+
+def _no_window(config: PretrainedConfig, layer: int) -> int:
+    return 0
+
+
+def _window_everywhere(config: PretrainedConfig, layer: int) -> int:
+    return config.sliding_window or 0
+
+
+def _window_by_layer_type(config: PretrainedConfig, layer: int) -> int:
+    return config.sliding_window if config.layer_types[layer] == "sliding_attention" else 0
+
+
+@dataclass(frozen=True)
+class Family:
+    """Where a decoder keeps its parts. Paths below `layers` are relative to one layer."""
+
+    layers: str = "model.layers"
+    attention: str = "self_attn"
+    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")  # or one fused projection
+    attention_output: str = "self_attn.o_proj"
+    mlp_inputs: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
+    mlp_output: str = "mlp.down_proj"
+    embedding: str = "model.embed_tokens"
+    rotary: str | None = "model.rotary_emb"
+    position_table: str | None = None
+    window: Callable[[PretrainedConfig, int], int] = _no_window
+
+
+FAMILIES = {
+    "llama": Family(),
+    "granite": Family(),
+    "mistral": Family(window=_window_everywhere),
+    "qwen2": Family(window=_window_by_layer_type),
+    "qwen3": Family(window=_window_by_layer_type),
+    "smollm3": Family(window=_window_by_layer_type),
+    "gpt2": Family(
+        layers="transformer.h",
+        attention="attn",
+        qkv=("attn.c_attn",),
+        attention_output="attn.c_proj",
+        mlp_inputs=("mlp.c_fc",),
+        mlp_output="mlp.c_proj",
+        embedding="transformer.wte",
+        rotary=None,
+        position_table="transformer.wpe",
+    ),
+}
+
+
+def family_of(config: PretrainedConfig) -> Family:
+    """The model's family. Anything else is refused, since a wrong attention mask fails silently."""
+    if config.model_type not in FAMILIES:
+        raise ValueError(
+            f"The architecture `{config.model_type}` is not supported. Supported: {', '.join(sorted(FAMILIES))}."
+        )
+    if getattr(config, "quantization_config", None):
+        raise ValueError("A checkpoint with a `quantization_config` is not supported; use the unquantised model.")
+    if getattr(config, "add_cross_attention", False):
+        raise ValueError("`add_cross_attention` is not supported; use a decoder-only model.")
+    if rope_type(config) not in ROPE_TYPES:
+        raise ValueError(f"The rotary scaling `{rope_type(config)}` is not supported. Supported: {', '.join(ROPE_TYPES)}.")
+    return FAMILIES[config.model_type]
+
+
+def check_model(config: PretrainedConfig, shapes: NxDNeuronConfig) -> None:
+    family_of(config)
+    if shapes.sequence_length > config.max_position_embeddings:
+        raise ValueError(
+            f"`sequence_length` is {shapes.sequence_length}, but the model has only "
+            f"{config.max_position_embeddings} positions (`max_position_embeddings`). Lower it."
+        )

@@ -1,0 +1,94 @@
+"""The layers that replace transformers' own: sharded, and computed through the back end's operations.
+
+Their parameters start on the meta device. `sources` says how each one is filled.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..ops import Ops, fill
+from ..sampling.vocabulary import Vocabulary
+from .sharding import Part, Source
+
+
+def frozen(tensor: Tensor) -> nn.Parameter:
+    return nn.Parameter(tensor, requires_grad=False)
+
+
+def _placeholder(*shape: int) -> nn.Parameter:
+    return frozen(torch.empty(shape, device="meta"))
+
+
+class Linear(nn.Module):
+    """A rank's `outputs` of a linear layer, or its `inputs`, whose partial results are summed over ranks."""
+
+    def __init__(
+        self, ops: Ops, name: str, original: Any, outputs: Part | None = None, inputs: Part | None = None
+    ) -> None:
+        super().__init__()
+        self.ops, self.is_partial = ops, inputs is not None
+        transposed = not isinstance(original, nn.Linear)  # GPT-2's Conv1D
+        stored = tuple(original.weight.shape)
+        rows, columns = stored[::-1] if transposed else stored
+        self.out_features = outputs.size if outputs else rows
+        self.weight = _placeholder(self.out_features, inputs.size if inputs else columns)
+        self.sources = {"weight": Source(f"{name}.weight", stored, outputs or inputs, int(self.is_partial), transposed)}
+        self.bias = None
+        if original.bias is not None:
+            self.bias = _placeholder(self.out_features)
+            self.sources["bias"] = Source(f"{name}.bias", (rows,), outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.ops.linear(x, self.weight, self.out_features)
+        if self.is_partial and self.ops.degree > 1:
+            y = self.ops.all_reduce(y.float()).to(y.dtype)
+        return y if self.bias is None else y + self.bias
+
+
+class _Projections(tuple[Tensor, ...]):
+    def split(self, *args: Any, **kwargs: Any) -> "_Projections":
+        return self
+
+
+class FusedProjection(nn.ModuleList):
+    """Stands in for a projection whose output the model splits. `split` can return wrong data in Neuron's tracer."""
+
+    def forward(self, x: Tensor) -> _Projections:
+        return _Projections(projection(x) for projection in self)
+
+
+class Embedding(nn.Module):
+    """A table of which this rank holds `rows`, or all."""
+
+    def __init__(self, ops: Ops, name: str, original: Any, rows: Part | None = None) -> None:
+        super().__init__()
+        self.ops = ops
+        total, width = original.weight.shape
+        self.weight = _placeholder(rows.size if rows else total, width)
+        self.sources = {"weight": Source(f"{name}.weight", (total, width), rows)}
+
+    def forward(self, ids: Tensor, vocabulary: Vocabulary | None = None) -> Tensor:
+        """ids: (batch, width). A table that is split needs the `vocabulary` to find its rows."""
+        if vocabulary is None or self.ops.degree == 1:
+            return self.ops.embedding(ids, self.weight)
+        rows, here = vocabulary.localise(ids.float())
+        vectors = self.ops.embedding(rows, self.weight)
+        return self.ops.all_reduce(fill(vectors.float(), here[..., None])).to(vectors.dtype)
+
+
+class Rotary(nn.Module):
+    """Rotary angles from fixed float32 frequencies. They are a parameter, since Neuron may zero a buffer."""
+
+    def __init__(self, original: Any, config: Any) -> None:
+        super().__init__()
+        with torch.device("cpu"):
+            computed = type(original)(config=config)
+        self.frequencies = frozen(computed.inv_freq.float())
+        self.scale = float(computed.attention_scaling)
+
+    def forward(self, x: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
+        angles = position_ids[..., None].float() * self.frequencies
+        angles = torch.cat([angles, angles], -1)
+        return (angles.cos() * self.scale).to(x.dtype), (angles.sin() * self.scale).to(x.dtype)

@@ -1,0 +1,71 @@
+"""Which part of each weight a rank holds. One sharding serves every back end."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .checkpoint import Checkpoint
+
+
+class Part(NamedTuple):
+    """The entries [start, stop) of an axis, padded with zeros to `size`, which is the same on every rank."""
+
+    start: int
+    stop: int
+    size: int
+
+    def times(self, unit: int) -> "Part":
+        return Part(self.start * unit, self.stop * unit, self.size * unit)
+
+    def shifted(self, offset: int) -> "Part":
+        return Part(self.start + offset, self.stop + offset, self.size)
+
+
+def split(total: int, degree: int, rank: int) -> Part:
+    size = -(-total // degree)
+    return Part(min(rank * size, total), min((rank + 1) * size, total), size)
+
+
+def split_heads(heads: int, kv_heads: int, degree: int, rank: int) -> tuple[Part, Part]:
+    """A rank's query heads and KV heads. It gets as few KV heads as possible, since they set the cache's size."""
+    group = heads // kv_heads
+    if kv_heads >= degree:
+        kv = split(kv_heads, degree, rank)
+        return kv.times(group), kv
+    # Each KV head is replicated on several ranks, which share out its group. Ranks left over hold zeros.
+    replicas = degree // kv_heads
+    head, replica = divmod(rank, replicas)
+    queries = split(group, replicas, replica)
+    if head >= kv_heads:
+        return Part(0, 0, queries.size), Part(0, 0, 1)
+    return queries.shifted(head * group), Part(head, head + 1, 1)
+
+
+@dataclass(frozen=True)
+class Source:
+    """How a parameter comes out of a checkpoint."""
+
+    name: str
+    shape: tuple[int, ...]  # as stored
+    part: Part | None = None
+    dim: int = 0  # of `part`, after transposing
+    transposed: bool = False
+
+    def read(self, checkpoint: Checkpoint) -> Tensor:
+        """A view of the stored tensor, unless it needs padding."""
+        tensor = checkpoint.read(self.name)
+        if tuple(tensor.shape) != self.shape:
+            raise ValueError(
+                f"The weight `{self.name}` has shape {tuple(tensor.shape)}, but config.json implies {self.shape}."
+            )
+        tensor = tensor.T if self.transposed else tensor
+        if self.part is None:
+            return tensor
+        start, stop, size = self.part
+        tensor = tensor.narrow(self.dim, start, stop - start)
+        if stop - start == size:
+            return tensor
+        padding = [size - (stop - start) if dim == self.dim else length for dim, length in enumerate(tensor.shape)]
+        return torch.cat([tensor, tensor.new_zeros(padding)], self.dim)

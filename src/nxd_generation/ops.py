@@ -1,0 +1,119 @@
+"""The operations that a back end may replace. The defaults are plain PyTorch in the shape that Neuron needs."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# Stands for minus infinity, which would turn into a NaN and fail a run on Neuron.
+MASKED = -1e30
+
+
+class Placement(NamedTuple):
+    """Where the tokens of one graph call sit in the cache."""
+
+    slots: Tensor  # (batch,)
+    positions: Tensor  # (batch, width), 0 for padding
+    write_positions: Tensor  # (batch, width), the spare position for padding
+    context: int  # how many cache positions the graph reads
+    row_is_slot: bool  # true outside prefill, so that the cache is sliced and never gathered
+
+    def read(self, buffer: Tensor, dim: int) -> Tensor:
+        """This call's part of `buffer` (slots, ...), whose positions run along `dim`."""
+        buffer = buffer.narrow(dim, 0, self.context)
+        return buffer[: len(self.slots)] if self.row_is_slot else buffer.index_select(0, self.slots)
+
+
+def constant(value: float, like: Tensor) -> Tensor:
+    """A 0-d tensor of `like`'s type. torch-xla lowers a Python float in a comparison to float64."""
+    return torch.full((), value, dtype=like.dtype, device=like.device)
+
+
+def fill(x: Tensor, keep: Tensor, value: float = 0.0) -> Tensor:
+    """`x` where `keep` holds, else `value`."""
+    return torch.where(keep, x, constant(value, x))
+
+
+class Ops:
+    """One rank's operations. `degree` is the number of tensor-parallel ranks."""
+
+    def __init__(self, degree: int = 1) -> None:
+        self.degree = degree
+
+    def linear(self, x: Tensor, weight: Tensor, out_features: int) -> Tensor:
+        """x (..., in) times weight (out, in), which a back end may hold in a layout of its own."""
+        return F.linear(x, weight)
+
+    def embedding(self, ids: Tensor, weight: Tensor) -> Tensor:
+        return F.embedding(ids, weight)
+
+    def put(self, state: Tensor, indices: tuple[Tensor, ...], values: Tensor) -> Tensor:
+        """The updated state, which the caller rebinds. Neuron forbids writing in place."""
+        return state.index_put(indices, values)
+
+    def write_cache(self, keys: Tensor, values: Tensor, key: Tensor, value: Tensor, at: Placement) -> tuple[Tensor, ...]:
+        """Store key and value (batch, kv_heads, width, dim) in keys and values (slots, kv_heads, length, dim)."""
+        heads = torch.arange(key.shape[1], device=key.device)
+        indices = (at.slots[:, None, None], heads[None, :, None], at.write_positions[:, None, :])
+        return self.put(keys, indices, key), self.put(values, indices, value)
+
+    def attention(self, query: Tensor, keys: Tensor, values: Tensor, at: Placement, scale: float, window: int) -> Tensor:
+        """Causal attention of query (batch, heads, width, dim) over the cache; gives (batch, width, heads, dim).
+
+        A `window` of 0 means none.
+        """
+        batch, heads, width, dim = query.shape
+        keys, values = at.read(keys, 2), at.read(values, 2)
+        kv_heads = keys.shape[1]
+        distance = at.positions[:, None, None, :, None] - torch.arange(at.context, device=query.device)
+        visible = (distance >= 0) & (distance < window) if window else distance >= 0
+        # The heads of a group become extra rows, so that no key is repeated.
+        scores = query.reshape(batch, kv_heads, -1, dim) @ keys.transpose(2, 3)
+        scores = scores.float().reshape(batch, kv_heads, -1, width, at.context) * scale
+        weights = fill(scores, visible, MASKED).softmax(-1).to(values.dtype)
+        mixed = weights.reshape(batch, kv_heads, -1, at.context) @ values
+        return mixed.reshape(batch, heads, width, dim).transpose(1, 2)
+
+    def topk(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """The k largest along the last dimension, descending, and their indices."""
+        values, indices = torch.topk(x, k)
+        return values, indices
+
+    def argmax(self, x: Tensor) -> Tensor:
+        """(..., n) to (..., 1)."""
+        return torch.argmax(x, -1, keepdim=True)
+
+    def cumsum(self, x: Tensor) -> Tensor:
+        """Along a short last dimension. A matmul, because XLA's cumsum is a window as long as the axis."""
+        index = torch.arange(x.shape[-1], device=x.device)
+        return x @ (index[:, None] <= index).to(x.dtype)
+
+    def only_if(self, needed: Tensor, compute: Callable[[], Tensor], otherwise: Tensor) -> Tensor:
+        """`compute()`, for which `otherwise` will do when no element of `needed` is true.
+
+        A static graph always computes. A back end that can branch may skip the work.
+        """
+        return compute()
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """The sum over ranks."""
+        return x
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        """The ranks' tensors joined along the last dimension."""
+        return x
+
+
+class HostOps(Ops):
+    """For tensors on the host, where writing in place and branching are allowed."""
+
+    def put(self, state: Tensor, indices: tuple[Tensor, ...], values: Tensor) -> Tensor:
+        return state.index_put_(indices, values)
+
+    def cumsum(self, x: Tensor) -> Tensor:
+        return x.cumsum(-1)
+
+    def only_if(self, needed: Tensor, compute: Callable[[], Tensor], otherwise: Tensor) -> Tensor:
+        return compute() if needed.any() else otherwise

@@ -1,0 +1,1 @@
+"""From rows of tokens to calls of a model: our graphs, or the `forward` of a subclass of the mixin."""

@@ -1,0 +1,146 @@
+"""Runs rows on the `forward` of a subclass of the mixin, assuming as little about it as optimum-neuron allows.
+
+Its prefill cannot continue a slot, and its decode may overwrite any slot that is left out. So a batch is prefilled
+in one call, and every later call holds all of its rows, finished ones included.
+"""
+
+import inspect
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..sampling.params import SamplingParams
+from ..stats import Stats
+from .base import Outcome, Row, Runner
+
+
+class ForwardRunner(Runner):
+    """`model_kwargs` are the arguments of generate() that the model asked for in `get_required_kwargs`."""
+
+    def __init__(self, model: Any, pad_token_id: int, model_kwargs: Mapping[str, Any]) -> None:
+        config = model.neuron_config
+        self._model, self._pad_token_id, self._model_kwargs = model, pad_token_id, model_kwargs
+        self.num_slots, self.capacity = config.batch_size, config.sequence_length
+        self.max_prompt_length = getattr(config, "max_context_length", None) or self.capacity
+        self.vocab_size = getattr(getattr(model, "config", None), "vocab_size", None)
+        self.refills = getattr(config, "continuous_batching", False)
+        self._samples = getattr(config, "on_device_sampling", False)
+        self.returns_logits = not self._samples or getattr(config, "output_logits", False)
+        self._pads_left = getattr(config, "padding_side", "right") == "left"
+        self._max_topk = getattr(config, "max_topk", 256)
+        self._parameters = inspect.signature(model.forward).parameters
+        self._lengths: dict[int, int] = {}  # how many positions each slot in use has been given
+
+    def samples(self, params: SamplingParams) -> bool:
+        return self._samples and not self.returns_logits
+
+    def beyond_device(self, params: SamplingParams) -> list[str]:
+        beyond = {
+            f"top_k={params.top_k} (it must be from 1 to max_topk={self._max_topk})": params.is_sampled
+            and not 1 <= params.top_k <= self._max_topk,
+            "min_p": params.min_p,
+            "repetition_penalty": params.repetition_penalty != 1,
+            "presence_penalty": params.presence_penalty,
+            "frequency_penalty": params.frequency_penalty,
+            "min_new_tokens": params.banned,
+            "output_logprobs": params.logprobs,
+        }
+        return [name for name, is_used in beyond.items() if is_used] + list(params.processors)
+
+    def prefill(self, rows: Sequence[Row], stats: Stats) -> list[Outcome]:
+        if not self.refills or not self._lengths:
+            self._lengths = {}
+            self._model.reset()
+        lengths = [len(row.tokens) for row in rows]
+        mask = self._mask(lengths)
+        input_ids = torch.full(mask.shape, self._pad_token_id)
+        input_ids[mask.bool()] = torch.tensor([token for row in rows for token in row.tokens])
+        self._model.kv_cache_populated = False
+        tokens, logits = self._forward(False, input_ids, mask, [row.slot for row in rows], rows, stats)
+        self._model.kv_cache_populated = True
+        self._lengths |= {row.slot: len(row.tokens) for row in rows}
+        stats.prefill_positions += input_ids.numel()
+
+        def last(output: Tensor, index: int) -> int:
+            """A forward may score every column of the prompt, or only each row's last token."""
+            return lengths[index] - 1 if output.shape[1] > 1 and not self._pads_left else output.shape[1] - 1
+
+        output = tokens if logits is None else logits
+        return [self._outcome(output[index, last(output, index)][None], logits is None) for index in range(len(rows))]
+
+    def decode(self, rows: Sequence[Row], stats: Stats) -> list[Outcome]:
+        slots = sorted(self._lengths)
+        # A finished row runs on with pads, as in transformers, and waits at the end of its slot.
+        self._lengths = {slot: min(length + 1, self.capacity) for slot, length in self._lengths.items()}
+        input_ids = torch.full((len(slots), 1), self._pad_token_id)
+        for row in rows:
+            self._lengths[row.slot] = len(row.tokens)
+            input_ids[slots.index(row.slot)] = row.tokens[-1]
+        mask = self._mask([self._lengths[slot] for slot in slots])
+        tokens, logits = self._forward(True, input_ids, mask, slots, rows, stats)
+        output = tokens if logits is None else logits
+        return [self._outcome(output[slots.index(row.slot), -1:], logits is None) for row in rows]
+
+    def _mask(self, lengths: list[int]) -> Tensor:
+        mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long()
+        return mask.flip(1) if self._pads_left else mask
+
+    def _forward(
+        self, is_decode: bool, input_ids: Tensor, mask: Tensor, slots: list[int], rows: Sequence[Row], stats: Stats
+    ) -> tuple[Any, Tensor | None]:
+        """Call the model; gives tokens (batch, steps) or None, and logits (batch, steps, vocabulary) or None."""
+        sampling_params = torch.ones(len(slots), 3)
+        for row in rows:
+            if row.params.is_sampled and not row.wants_logits:
+                settings = [row.params.top_k, row.params.top_p, row.params.temperature]
+                sampling_params[slots.index(row.slot)] = torch.tensor(settings)
+        inputs = self._model.prepare_inputs_for_generation(
+            input_ids,
+            is_decode,
+            attention_mask=mask,
+            sampling_params=sampling_params,
+            seq_ids=torch.tensor(slots),
+            **self._model_kwargs,
+        )
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values()):
+            optional = ("attention_mask", "position_ids", "seq_ids", "sampling_params")
+            inputs = {name: value for name, value in inputs.items() if name in self._parameters or name not in optional}
+        began = time.perf_counter()
+        with torch.no_grad():
+            output = self._model(**inputs) if callable(self._model) else self._model.forward(**inputs)
+        tokens, logits = self._parse(output, len(slots))
+        stats.graph_seconds += time.perf_counter() - began
+        stats.graph_calls += 1
+        stats.bytes_to_device += sum(value.nbytes for value in inputs.values() if isinstance(value, Tensor))
+        stats.bytes_to_host += (tokens if logits is None else logits).nbytes
+        return tokens, logits
+
+    def _parse(self, output: Any, batch: int) -> tuple[Any, Tensor | None]:
+        named = [getattr(output, name, None) for name in ("logits", "tokens")]
+        parts = output if isinstance(output, list | tuple) else [output, *named]
+        tensors = [part for part in parts if isinstance(part, Tensor)]
+        logits = next((part for part in tensors if part.is_floating_point()), None)
+        tokens = next((part for part in tensors if not part.is_floating_point()), None)
+        name = type(self._model).__name__
+        if not tensors or len(tensors[0]) < batch:
+            raise TypeError(f"{name}.forward must return logits or tokens for each row: bare, as .logits or as .tokens.")
+        if logits is not None:
+            self.vocab_size = min(self.vocab_size or logits.shape[-1], logits.shape[-1])
+            return None, logits.reshape(len(logits), -1, logits.shape[-1])[..., : self.vocab_size].cpu()
+        if self.returns_logits:
+            raise TypeError(
+                f"{name}.forward returned tokens, not logits. "
+                "Its neuron_config needs `on_device_sampling=True` and `output_logits=False`."
+            )
+        assert tokens is not None
+        return tokens.reshape(len(tokens), -1).cpu(), None
+
+    def _outcome(self, output: Tensor, is_tokens: bool) -> Outcome:
+        if not is_tokens:
+            return Outcome(logits=output.to(torch.float32, copy=True))
+        if (output < 0).any():
+            raise ValueError("The model's Sampler had to rank more than `max_topk` tokens; lower `top_k` or `top_p`.")
+        return Outcome(tokens=output.tolist())

@@ -1,0 +1,1 @@
+"""From logits to tokens. All but `host` are branch-free tensor functions that also run inside a graph."""

@@ -1,0 +1,49 @@
+"""Temperature, top-k, top-p and min-p as transformers defines them, ties included, without a sort."""
+
+import torch
+from torch import Tensor
+
+from ..ops import constant, fill
+from .params import Settings
+from .vocabulary import Vocabulary
+
+
+def filtered_probs(scores: Tensor, settings: Settings, vocabulary: Vocabulary, max_topk: int) -> tuple[Tensor, Tensor]:
+    """The distribution to draw from, and a flag (batch, steps, 1) where the nucleus overflows `max_topk`.
+
+    scores: (batch, steps, vocabulary). Each filter becomes a cutoff, found among the `max_topk` best and applied to
+    the whole vocabulary. A flagged distribution is cut short, and the host has to redo that step.
+    """
+    k = min(max_topk, vocabulary.size)
+    top, top_ids = vocabulary.topk(scores, k)
+    zero, one = constant(0, scores), constant(1, scores)
+
+    kth = top.gather(-1, (settings.top_k - 1).clamp(0, k - 1).long().expand(-1, top.shape[1], -1))
+    no_top_k = settings.top_k == zero
+
+    def weigh(x: Tensor) -> Tensor:
+        return fill(((x - top[..., :1]) / settings.temperature).exp(), no_top_k | (x >= kth))
+
+    weights = weigh(scores)
+    cutoff, lowest_tied_id = _nucleus(top, top_ids, weigh(top) / vocabulary.sum(weights), settings.top_p, vocabulary)
+    in_nucleus = (scores > cutoff) | ((scores == cutoff) & (vocabulary.ids >= lowest_tied_id))
+    no_top_p = settings.top_p >= one
+
+    # The best token weighs 1, so min-p needs no normalising.
+    weights = fill(weights, weights >= settings.min_p)
+    has_more = vocabulary.sum((weights > zero).float()) > constant(k, scores)
+    overflow = ~no_top_p & (top[..., -1:] >= cutoff) & has_more
+
+    weights = fill(weights, no_top_p | in_nucleus)
+    return weights / vocabulary.sum(weights), overflow
+
+
+def _nucleus(top: Tensor, ids: Tensor, probs: Tensor, top_p: Tensor, vocabulary: Vocabulary) -> tuple[Tensor, Tensor]:
+    """The lowest score that top-p keeps among top (batch, steps, k), and the lowest id kept with that score."""
+    mass_before = vocabulary.ops.cumsum(probs) - probs
+    kept = (mass_before < top_p).float().sum(-1, keepdim=True).clamp(min=1)
+    cutoff = top.gather(-1, (kept - 1).long())
+    # 16-bit logits tie often. transformers' stable sort then keeps the highest ids.
+    tied_kept = kept - (top > cutoff).float().sum(-1, keepdim=True)
+    tied_ids, _ = vocabulary.ops.topk(fill(ids, top == cutoff, -1), top.shape[-1])
+    return cutoff, tied_ids.gather(-1, (tied_kept - 1).clamp(min=0).long())

@@ -1,0 +1,120 @@
+"""Sampling on the host with transformers' own processors, one unpadded row at a time."""
+
+from collections.abc import Collection, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+from transformers import (
+    MinLengthLogitsProcessor,
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from .draw import draw
+from .params import Processor, SamplingParams
+from .vocabulary import Vocabulary
+
+# transformers' order. The user's own processors run between the two.
+PROCESSORS = (
+    "sequence_bias",
+    "encoder_repetition_penalty",
+    "repetition_penalty",
+    "frequency_penalty",
+    "no_repeat_ngram_size",
+    "encoder_no_repeat_ngram_size",
+    "bad_words_ids",
+    "min_length",
+    "prefix_allowed_tokens_fn",
+    "forced_bos_token_id",
+    "forced_eos_token_id",
+    "remove_invalid_values",
+    "exponential_decay_length_penalty",
+    "suppress_tokens",
+    "begin_suppress_tokens",
+)
+WARPERS = (
+    "temperature",
+    "top_h",
+    "top_k",
+    "top_p",
+    "min_p",
+    "typical_p",
+    "epsilon_cutoff",
+    "eta_cutoff",
+    "watermarking_config",
+    "renormalize_logits",
+)
+
+
+class HostSampler:
+    """One row's processors. As in transformers, a user's processor replaces a built-in one of its type."""
+
+    def __init__(self, params: SamplingParams, replaced: Collection[type] = ()) -> None:
+        self.params = params
+        stages = {**_graph_equivalents(params), **params.processors}
+        self._processors = [stages[name] for name in PROCESSORS if name in stages and type(stages[name]) not in replaced]
+        self._warpers = [stages[name] for name in WARPERS if name in stages]
+
+    def process(self, tokens: Sequence[int], logits: Tensor) -> Tensor:
+        """logits: (vocabulary,), following `tokens`. They are left unchanged."""
+        return _apply(self._processors, tokens, logits.clone())
+
+    def warp(self, tokens: Sequence[int], scores: Tensor) -> Tensor:
+        scores = _apply(self._warpers, tokens, scores)
+        if self.params.is_sampled and not scores.max().isfinite():
+            raise ValueError(
+                f"No token can be sampled at position {len(tokens)}: the best score is {scores.max().item()}. "
+                "Check that the logits processors and banned tokens leave at least one token."
+            )
+        return scores
+
+    def pick(self, position: int, scores: Tensor) -> int:
+        """The token for `position` from warped scores (vocabulary,), by the uniform that the graph would use."""
+        if not self.params.is_sampled:
+            return int(scores.argmax())
+        uniform = torch.tensor([self.params.uniform(position)])
+        return int(draw(scores.softmax(-1), uniform, Vocabulary.whole(scores)))
+
+
+def _apply(processors: list[Processor], tokens: Sequence[int], scores: Tensor) -> Tensor:
+    if not processors:
+        return scores
+    input_ids, scores = torch.tensor([tokens]), scores[None]
+    for processor in processors:
+        scores = processor(input_ids, scores)
+    return scores[0]
+
+
+def _graph_equivalents(params: SamplingParams) -> dict[str, Processor]:
+    """A processor for each setting that a graph can apply too."""
+    stages: dict[str, Processor] = {}
+    if params.repetition_penalty != 1:
+        stages["repetition_penalty"] = RepetitionPenaltyLogitsProcessor(float(params.repetition_penalty))
+    if params.presence_penalty or params.frequency_penalty:
+        stages["frequency_penalty"] = partial(_penalise_new_tokens, params)
+    if params.banned:
+        stages["min_length"] = MinLengthLogitsProcessor(params.min_length, list(params.banned))
+    if params.temperature != 1:
+        stages["temperature"] = TemperatureLogitsWarper(float(params.temperature))
+    if params.top_k:
+        stages["top_k"] = TopKLogitsWarper(params.top_k)
+    if params.top_p < 1:
+        stages["top_p"] = partial(_on_survivors, TopPLogitsWarper(params.top_p))
+    if params.min_p:
+        stages["min_p"] = MinPLogitsWarper(params.min_p)
+    return stages
+
+
+def _penalise_new_tokens(params: SamplingParams, input_ids: Tensor, scores: Tensor) -> Tensor:
+    counts = torch.bincount(input_ids[0, params.prompt_length :], minlength=scores.shape[-1])
+    return scores - counts * params.frequency_penalty - (counts > 0) * params.presence_penalty
+
+
+def _on_survivors(warper: Processor, input_ids: Tensor, scores: Tensor) -> Tensor:
+    """Spare a sorting warper the tokens that are already out. After top-k that is nearly all of them."""
+    (survivors,) = (scores[0] > -torch.inf).nonzero(as_tuple=True)
+    return scores.index_copy(1, survivors, warper(input_ids, scores[:, survivors]))

@@ -1,0 +1,84 @@
+"""One row's sampling settings, as the host keeps them and as a graph receives them."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+Processor = Callable[[Tensor, Tensor], Tensor]
+
+MAX_BANNED = 8  # how many EOS ids a graph can hold back
+
+
+class Settings(NamedTuple):
+    """The `settings` input of a graph, unpacked. Each field is float32 (batch, 1, 1), `banned` (batch, 1, 8)."""
+
+    temperature: Tensor
+    top_k: Tensor
+    top_p: Tensor
+    min_p: Tensor
+    repetition_penalty: Tensor
+    presence_penalty: Tensor
+    frequency_penalty: Tensor
+    prompt_length: Tensor
+    min_length: Tensor
+    is_sampled: Tensor
+    is_penalised: Tensor
+    logprobs: Tensor
+    banned: Tensor
+
+    @classmethod
+    def unpack(cls, packed: Tensor) -> "Settings":
+        """packed: (batch, SETTINGS_WIDTH), rows of `SamplingParams.packed`."""
+        packed = packed[:, None, :]
+        columns = [packed[..., i : i + 1] for i in range(len(_SCALARS))]
+        return cls._make([*columns, packed[..., len(_SCALARS) :]])
+
+
+_SCALARS = Settings._fields[:-1]
+SETTINGS_WIDTH = len(_SCALARS) + MAX_BANNED
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    is_sampled: bool = False  # greedy otherwise
+    temperature: float = 1.0
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0  # counts the prompt too, as in transformers
+    presence_penalty: float = 0.0  # this and the next count new tokens only, as in OpenAI's API
+    frequency_penalty: float = 0.0
+    prompt_length: int = 0
+    min_length: int = 0  # no EOS until the row is this long
+    eos_token_ids: tuple[int, ...] = ()
+    logprobs: bool = False
+    seed: int = 0
+    sample_index: int = 0
+    processors: Mapping[str, Processor] = field(default_factory=dict)  # by option name; only the host can run them
+
+    @property
+    def banned(self) -> tuple[int, ...]:
+        return self.eos_token_ids if self.min_length > self.prompt_length else ()
+
+    @property
+    def is_penalised(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty or self.banned)
+
+    def fits_graph(self, max_topk: int) -> bool:
+        return not self.processors and self.top_k <= max_topk and len(self.banned) <= MAX_BANNED
+
+    @cached_property
+    def packed(self) -> np.ndarray:
+        """(SETTINGS_WIDTH,) float32, which holds token ids and lengths exactly."""
+        banned = (self.banned + (-1,) * MAX_BANNED)[:MAX_BANNED]
+        return np.array([*(getattr(self, name) for name in _SCALARS), *banned], dtype=np.float32)
+
+    def uniform(self, position: int, purpose: str = "draw") -> float:
+        """A float32 in [0, 1) that depends on nothing but the seed, the sample and the arguments."""
+        key = f"{self.seed} {self.sample_index} {position} {purpose}".encode()
+        return int.from_bytes(hashlib.blake2b(key, digest_size=3).digest(), "little") / 2**24
