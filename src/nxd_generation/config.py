@@ -100,7 +100,9 @@ class NxDNeuronConfig:
         if self.speculation_length:
             check_integer("speculation_length", self.speculation_length, 2, self.sequence_length - 1)
         if self.prefill_chunk_size and self.prefill_buckets is not None:
-            raise ValueError("Set `prefill_chunk_size` or `prefill_buckets`, not both: the largest bucket is the chunk.")
+            raise ValueError(
+                "Set `prefill_chunk_size` or `prefill_buckets`, not both: the largest bucket is the chunk."
+            )
         self._sort_buckets("prefill_buckets", self.sequence_length)
         self._sort_buckets("cache_buckets", self.sequence_length)
         self._sort_buckets("batch_buckets", self.batch_size)

@@ -36,6 +36,11 @@ def fill(x: Tensor, keep: Tensor, value: float = 0.0) -> Tensor:
     return torch.where(keep, x, constant(value, x))
 
 
+def at_least(x: Tensor, low: float) -> Tensor:
+    """A one-sided `clamp` would lower with an infinite or 64-bit bound on its other side."""
+    return torch.maximum(x, constant(low, x))
+
+
 class Ops:
     """One rank's operations. `degree` is the number of tensor-parallel ranks."""
 
@@ -53,13 +58,17 @@ class Ops:
         """The updated state, which the caller rebinds. Neuron forbids writing in place."""
         return state.index_put(indices, values)
 
-    def write_cache(self, keys: Tensor, values: Tensor, key: Tensor, value: Tensor, at: Placement) -> tuple[Tensor, ...]:
+    def write_cache(
+        self, keys: Tensor, values: Tensor, key: Tensor, value: Tensor, at: Placement
+    ) -> tuple[Tensor, ...]:
         """Store key and value (batch, kv_heads, width, dim) in keys and values (slots, kv_heads, length, dim)."""
         heads = torch.arange(key.shape[1], device=key.device)
         indices = (at.slots[:, None, None], heads[None, :, None], at.write_positions[:, None, :])
         return self.put(keys, indices, key), self.put(values, indices, value)
 
-    def attention(self, query: Tensor, keys: Tensor, values: Tensor, at: Placement, scale: float, window: int) -> Tensor:
+    def attention(
+        self, query: Tensor, keys: Tensor, values: Tensor, at: Placement, scale: float, window: int
+    ) -> Tensor:
         """Causal attention of query (batch, heads, width, dim) over the cache; gives (batch, width, heads, dim).
 
         A `window` of 0 means none.

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from ..config import NxDNeuronConfig
@@ -23,6 +24,11 @@ class Backend(ABC):
     @staticmethod
     def default_buckets(config: NxDNeuronConfig) -> Buckets:
         return few_buckets(config)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the arithmetic and the cache."""
+        return self.config.torch_dtype
 
     def compile(self, saved: Path | None = None) -> None:  # noqa: B027
         """The work that needs neither the weights nor the device. `saved` is a folder that `save` wrote to."""
@@ -48,3 +54,8 @@ class Backend(ABC):
 
     def example_inputs(self, shape: GraphShape) -> tuple[Tensor, ...]:
         return GraphInputs.idle(shape).tensors(self.blueprint.has_sampler)
+
+    def warm_up(self) -> None:
+        """Run each graph once, so that no request pays for a first call. Idle inputs leave the slots as they are."""
+        for shape in self.shapes:
+            self.fetch(self.run(shape, self.example_inputs(shape))[0], is_sharded=True)

@@ -19,10 +19,6 @@ class EagerBackend(Backend):
     def default_buckets(config: NxDNeuronConfig) -> Buckets:
         return fine_buckets(config)
 
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.config.torch_dtype
-
     def load(self) -> None:
         self._graphs = Graphs(self.blueprint, HostOps(), self.dtype).load(self.blueprint)
 

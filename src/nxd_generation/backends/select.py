@@ -8,6 +8,7 @@ from .base import Backend
 _BACKENDS = {
     "cpu": (".cpu.backend", "CpuBackend"),
     "eager": (".eager", "EagerBackend"),
+    "xla": (".xla.backend", "XlaBackend"),
 }
 
 

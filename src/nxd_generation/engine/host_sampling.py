@@ -1,6 +1,6 @@
 """Chooses tokens on the host, for the rows that came back from the device with logits only."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 
 from torch import Tensor
@@ -13,7 +13,7 @@ from .request import Request
 class BatchProcessor(Protocol):
     """Logits processors that must see all rows at once."""
 
-    types: Collection[type]
+    types: set[type]
 
     def process(self, requests: Sequence[Request], scores: Sequence[Tensor]) -> Sequence[Tensor]:
         """scores: one (vocabulary,) for each request."""

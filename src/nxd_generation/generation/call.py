@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..engine.engine import Engine
@@ -13,7 +14,7 @@ from ..runners.base import Runner
 from .lockstep import Lockstep
 from .options import Options
 from .outputs import make_output
-from .prompts import pad_left, read_prompts
+from .prompts import check_token_ids, pad_left, read_prompts
 from .requests import make_requests
 
 
@@ -31,10 +32,13 @@ class Hooks:
 def run_call(runner: Runner, input_ids: Any, attention_mask: Any, options: Options, hooks: Hooks) -> Any:
     began = time.perf_counter()
     input_ids, mask = read_prompts(input_ids, attention_mask, options, runner)
+    check_token_ids("eos_token_id", torch.tensor(options.eos_token_id), runner.vocab_size)
     left_padded = pad_left(input_ids, mask)
     lengths = mask.sum(1).tolist()
     requests = make_requests(left_padded, lengths, options, runner, hooks.tokenizer, hooks.prefix_allowed_tokens_fn)
-    input_ids, left_padded = (ids.repeat_interleave(options.num_return_sequences, 0) for ids in (input_ids, left_padded))
+    input_ids, left_padded = (
+        ids.repeat_interleave(options.num_return_sequences, 0) for ids in (input_ids, left_padded)
+    )
     lockstep = Lockstep(
         requests, left_padded, options.padding, hooks.logits_processor, hooks.stopping_criteria, hooks.streamer
     )

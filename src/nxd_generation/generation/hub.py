@@ -1,11 +1,16 @@
 """Finds a model's folder, downloading only the files that are needed, and reads the small ones."""
 
+import contextlib
 import os
+import sys
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 from transformers import AutoTokenizer, GenerationConfig, PretrainedConfig
 
 from ..config import read_json
@@ -33,12 +38,15 @@ def find_folder(model_id: str | os.PathLike[str], weights: bool, **hub_options: 
     path = Path(model_id).expanduser()
     if path.is_dir():
         return path
-    missing = FileNotFoundError(f"There is no folder {path}. Give a model's folder, or its name on the Hugging Face Hub.")
+    missing = FileNotFoundError(
+        f"There is no folder {path}. Give a model's folder, or its name on the Hugging Face Hub."
+    )
     if isinstance(model_id, os.PathLike) or path.exists():
         raise missing
     patterns = _SMALL_FILES + (_WEIGHT_FILES if weights else [])
     try:
-        return Path(snapshot_download(model_id, allow_patterns=patterns, ignore_patterns=["*/*"], **hub_options))
+        with contextlib.nullcontext() if weights and sys.stderr.isatty() else _no_progress_bars():
+            return Path(snapshot_download(model_id, allow_patterns=patterns, ignore_patterns=["*/*"], **hub_options))
     except HFValidationError:
         raise missing from None
     except OSError as error:
@@ -46,6 +54,19 @@ def find_folder(model_id: str | os.PathLike[str], weights: bool, **hub_options: 
         raise FileNotFoundError(
             f"`{model_id}` is not a folder here and could not be fetched from the Hugging Face Hub: {reason}"
         ) from error
+
+
+@contextlib.contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    were_on = not are_progress_bars_disabled()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # HF_HUB_DISABLE_PROGRESS_BARS has the last word, and says so
+        disable_progress_bars()
+    try:
+        yield
+    finally:
+        if were_on:
+            enable_progress_bars()
 
 
 def read_tokenizer(folder: Path) -> Any:

@@ -85,7 +85,9 @@ class NxDGenerationMixin(GenerationMixin):
     ) -> dict[str, Any]:
         """The arguments of one `forward` call. Those that `forward` does not name are dropped afterwards."""
         prepare = self.prepare_inputs_for_decode if is_decode else self.prepare_inputs_for_prefill
-        return prepare(input_ids, attention_mask=attention_mask, sampling_params=sampling_params, seq_ids=seq_ids, **kwargs)
+        return prepare(
+            input_ids, attention_mask=attention_mask, sampling_params=sampling_params, seq_ids=seq_ids, **kwargs
+        )
 
     def prepare_inputs_for_prefill(
         self,

@@ -145,8 +145,13 @@ class NeuronModelForCausalLM(NxDGenerationMixin, nn.Module):
         # Whatever the small files can show to be wrong is refused before the weights download.
         folder = hub.find_folder(model_id, False, **hub_options)
         if not saved.is_saved_model(folder):
+            if neuron_config is None:
+                saved.check_is_checkpoint(folder)
             config = config or read_config(folder)
-            source = {"checkpoint_id": str(model_id), "checkpoint_revision": hub_options.get("revision")}
+            source: dict[str, Any] = {
+                "checkpoint_id": str(model_id),
+                "checkpoint_revision": hub_options.get("revision"),
+            }
             neuron_config = dataclasses.replace(neuron_config or _default_config(config, {}), **source)
             check_model(config, neuron_config)
         folder = hub.find_folder(model_id, True, **hub_options)
@@ -160,7 +165,7 @@ class NeuronModelForCausalLM(NxDGenerationMixin, nn.Module):
         return cls(_compile(checkpoint, neuron_config, backend, reusable), defaults, tokenizer)
 
     def save_pretrained(self, save_directory: ModelId) -> None:
-        """Write a folder that `from_pretrained` loads on its own. An earlier save there stays whole until this one is."""
+        """Write a folder that `from_pretrained` loads on its own. An earlier save stays whole until this one is."""
         folder, backend = Path(save_directory).expanduser(), self._runner.backend
 
         def write(staging: Path) -> None:
@@ -244,7 +249,7 @@ def _read_saved(
     if manifest["backend"] != backend.name:
         logger.warning("%s was saved for `%s`: compiling it again for `%s`.", folder, manifest["backend"], backend.name)
         return wanted or stored, None
-    source = {"checkpoint_id": stored.checkpoint_id, "checkpoint_revision": stored.checkpoint_revision}
+    source: dict[str, Any] = {"checkpoint_id": stored.checkpoint_id, "checkpoint_revision": stored.checkpoint_revision}
     if wanted is not None and dataclasses.replace(wanted, **source) != stored:
         logger.warning("`neuron_config` differs from %s: compiling the model again.", folder / CONFIG_FILE)
         return wanted, None

@@ -119,6 +119,9 @@ _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "custom_generate": ((), "there is one loop; pass logits processors and stopping criteria to it"),
     "is_assistant": ((False,), "pass this model to ours as `assistant_model`"),
     "assistant_model": ((), _DRAFT_MODEL),
+    "num_assistant_tokens": ((20,), _DRAFT_MODEL),
+    "num_assistant_tokens_schedule": (("constant",), _DRAFT_MODEL),
+    "assistant_confidence_threshold": ((0.4,), _DRAFT_MODEL),
     "assistant_tokenizer": ((), _DRAFT_MODEL),
     "assistant_lookbehind": ((10,), _DRAFT_MODEL),
     "target_lookbehind": ((10,), _DRAFT_MODEL),
@@ -145,7 +148,7 @@ def resolve_options(defaults: GenerationConfig, config: GenerationConfig | None,
     if "max_length" in given:
         inherited.pop("max_new_tokens", None)
 
-    values = {}
+    values: dict[str, Any] = {}
     for name, value in (_DEFAULTS | inherited | given).items():
         if name not in _HONOURED:
             _refuse(name, value, is_inherited=name not in given)
@@ -229,5 +232,7 @@ def _warn_about_idle_options(options: Options, given: Mapping[str, Any]) -> None
         idle = [name for name in SAMPLING_ONLY if name in given and getattr(options, name) != getattr(neutral, name)]
         if idle:
             warnings.warn(f"Without `do_sample=True`, these have no effect: {', '.join(idle)}.", stacklevel=4)
-    if (options.output_scores or options.output_logits) and not (options.return_dict_in_generate or options.output_logprobs):
+    if (options.output_scores or options.output_logits) and not (
+        options.return_dict_in_generate or options.output_logprobs
+    ):
         warnings.warn("Scores and logits are returned only with `return_dict_in_generate=True`.", stacklevel=4)

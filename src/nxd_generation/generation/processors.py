@@ -14,14 +14,18 @@ from .prompts import check_token_ids
 _OFF = Options()
 
 
-def host_processors(options: Options, prompt: list[int], max_length: int, vocab_size: int | None) -> dict[str, Processor]:
+def host_processors(
+    options: Options, prompt: list[int], max_length: int, vocab_size: int | None
+) -> dict[str, Processor]:
     """By option name. Each call makes new ones, because some keep state."""
     t, eos, length = transformers, list(options.eos_token_id), len(prompt)
     # After a one-token prompt, a forced BOS takes the first place.
     begin = length + (length == 1 and options.forced_bos_token_id is not None)
     builders: dict[str, Callable[[Any], Processor]] = {
         "sequence_bias": t.SequenceBiasLogitsProcessor,
-        "encoder_repetition_penalty": lambda x: t.EncoderRepetitionPenaltyLogitsProcessor(float(x), torch.tensor([prompt])),
+        "encoder_repetition_penalty": lambda x: t.EncoderRepetitionPenaltyLogitsProcessor(
+            float(x), torch.tensor([prompt])
+        ),
         "no_repeat_ngram_size": t.NoRepeatNGramLogitsProcessor,
         "encoder_no_repeat_ngram_size": lambda x: t.EncoderNoRepeatNGramLogitsProcessor(x, torch.tensor([prompt])),
         "bad_words_ids": lambda x: t.NoBadWordsLogitsProcessor(x, eos or None),

@@ -72,7 +72,9 @@ def _as_matrix(name: str, value: Any) -> Tensor:
 def _read_mask(attention_mask: Any, input_ids: Tensor) -> Tensor:
     mask = _as_matrix("attention_mask", attention_mask)
     if mask.shape != input_ids.shape:
-        raise ValueError(f"`attention_mask` has shape {tuple(mask.shape)}, but `input_ids` has {tuple(input_ids.shape)}.")
+        raise ValueError(
+            f"`attention_mask` has shape {tuple(mask.shape)}, but `input_ids` has {tuple(input_ids.shape)}."
+        )
     if not ((mask == 0) | (mask == 1)).all():
         raise ValueError("`attention_mask` must hold only 0 and 1.")
     mask = mask.bool()

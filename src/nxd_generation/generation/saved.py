@@ -27,6 +27,14 @@ def is_saved_model(folder: Path) -> bool:
     return (folder / MANIFEST).exists() or (folder / _COMMITTED).exists()
 
 
+def check_is_checkpoint(folder: Path) -> None:
+    if (folder / CONFIG_FILE).exists():
+        raise FileNotFoundError(
+            f"{folder} has a {CONFIG_FILE} but no {MANIFEST}. If it is a saved model, copy or export it again; "
+            "if it is a checkpoint, pass `neuron_config`."
+        )
+
+
 def check_destination(folder: Path) -> None:
     """Raise if saving to `folder` would damage something that is not a model saved by this package."""
     if folder.exists() and not folder.is_dir():

@@ -24,7 +24,9 @@ def exclusive(*models: Any) -> Iterator[None]:
         for turn in sorted(turns, key=id):
             stack.enter_context(turn.lock)
             if turn.is_taken:
-                raise RuntimeError("The model was called from inside its own generate(), which would overwrite its cache.")
+                raise RuntimeError(
+                    "The model was called from inside its own generate(), which would overwrite its cache."
+                )
             stack.callback(setattr, turn, "is_taken", False)
             turn.is_taken = True
         yield

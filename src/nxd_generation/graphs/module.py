@@ -15,7 +15,7 @@ from ..modeling.decoder import Decoder
 from ..modeling.families import check_model
 from ..modeling.layers import frozen
 from ..modeling.sharding import Source
-from ..ops import Ops, Placement
+from ..ops import Ops, Placement, at_least
 from ..sampling.choose import choose
 from ..sampling.params import Settings
 from .inputs import place
@@ -95,7 +95,7 @@ class Graphs(nn.Module):
         is_prefill = self.shape.kind == "prefill"
         slots = spans[:, 0] if is_prefill else None
         at = place(slots, starts, counts, self.shape.width, self.shape.context, self.config.sequence_length)
-        last = (counts - 1).clamp(min=0) if is_prefill else None
+        last = at_least(counts - 1, 0) if is_prefill else None
         logits = self.target(tokens.long(), at, None if last is None else last[:, 0])
         if settings is None or uniforms is None:
             return (logits,)
@@ -104,7 +104,9 @@ class Graphs(nn.Module):
         positions = at.positions if last is None else starts + last
         vocabulary = self.target.vocabulary(tokens.device)
         unpacked = Settings.unpack(settings)
-        return logits, choose(logits, history, positions, unpacked, uniforms[..., None], vocabulary, self.config.max_topk)
+        return logits, choose(
+            logits, history, positions, unpacked, uniforms[..., None], vocabulary, self.config.max_topk
+        )
 
     def _remember(self, tokens: Tensor, at: Placement) -> Tensor:
         """Add tokens (batch, width) to the history; gives these rows' history (batch, context)."""

@@ -72,7 +72,9 @@ def family_of(config: PretrainedConfig) -> Family:
     if getattr(config, "add_cross_attention", False):
         raise ValueError("`add_cross_attention` is not supported; use a decoder-only model.")
     if rope_type(config) not in ROPE_TYPES:
-        raise ValueError(f"The rotary scaling `{rope_type(config)}` is not supported. Supported: {', '.join(ROPE_TYPES)}.")
+        raise ValueError(
+            f"The rotary scaling `{rope_type(config)}` is not supported. Supported: {', '.join(ROPE_TYPES)}."
+        )
     return FAMILIES[config.model_type]
 
 

@@ -22,7 +22,8 @@ class ForwardRunner(Runner):
 
     def __init__(self, model: Any, pad_token_id: int, model_kwargs: Mapping[str, Any]) -> None:
         config = model.neuron_config
-        self._model, self._pad_token_id, self._model_kwargs = model, pad_token_id, model_kwargs
+        self._model, self._model_kwargs = model, model_kwargs
+        self._pad_token_id = max(pad_token_id, 0)  # some checkpoints pad with -1, which no embedding has
         self.num_slots, self.capacity = config.batch_size, config.sequence_length
         self.max_prompt_length = getattr(config, "max_context_length", None) or self.capacity
         self.vocab_size = getattr(getattr(model, "config", None), "vocab_size", None)
@@ -126,7 +127,9 @@ class ForwardRunner(Runner):
         tokens = next((part for part in tensors if not part.is_floating_point()), None)
         name = type(self._model).__name__
         if not tensors or len(tensors[0]) < batch:
-            raise TypeError(f"{name}.forward must return logits or tokens for each row: bare, as .logits or as .tokens.")
+            raise TypeError(
+                f"{name}.forward must return logits or tokens for each row: bare, as .logits or as .tokens."
+            )
         if logits is not None:
             self.vocab_size = min(self.vocab_size or logits.shape[-1], logits.shape[-1])
             return None, logits.reshape(len(logits), -1, logits.shape[-1])[..., : self.vocab_size].cpu()

@@ -5,7 +5,7 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
-from ..ops import constant
+from ..ops import at_least, constant
 from .draw import draw
 from .filters import filtered_probs
 from .params import Settings
@@ -52,14 +52,16 @@ def choose(
     def sample() -> Tensor:
         probs, overflow = filtered_probs(scores, settings, vocabulary, max_topk)
         token = draw(probs, uniform, vocabulary)
-        logprob = vocabulary.pick(probs, token).clamp(min=TINY).log()
+        logprob = at_least(vocabulary.pick(probs, token), TINY).log()
         return torch.where(is_set(settings.is_sampled), torch.cat([token, logprob, overflow.float()], -1), greedy)
 
     picked = ops.only_if(settings.is_sampled, sample, greedy)
     return _with_logprobs(picked, logits, scores, settings, vocabulary)
 
 
-def _with_logprobs(picked: Tensor, logits: Tensor, scores: Tensor, settings: Settings, vocabulary: Vocabulary) -> Tensor:
+def _with_logprobs(
+    picked: Tensor, logits: Tensor, scores: Tensor, settings: Settings, vocabulary: Vocabulary
+) -> Tensor:
     """Complete picked (batch, steps, 3) with the model's log-probability, and a greedy row's after penalties."""
     token, sampled, overflow = picked[..., :1], picked[..., 1:2], picked[..., 2:]
 

@@ -1,9 +1,8 @@
 """Temperature, top-k, top-p and min-p as transformers defines them, ties included, without a sort."""
 
-import torch
 from torch import Tensor
 
-from ..ops import constant, fill
+from ..ops import at_least, constant, fill
 from .params import Settings
 from .vocabulary import Vocabulary
 
@@ -41,9 +40,9 @@ def filtered_probs(scores: Tensor, settings: Settings, vocabulary: Vocabulary, m
 def _nucleus(top: Tensor, ids: Tensor, probs: Tensor, top_p: Tensor, vocabulary: Vocabulary) -> tuple[Tensor, Tensor]:
     """The lowest score that top-p keeps among top (batch, steps, k), and the lowest id kept with that score."""
     mass_before = vocabulary.ops.cumsum(probs) - probs
-    kept = (mass_before < top_p).float().sum(-1, keepdim=True).clamp(min=1)
+    kept = at_least((mass_before < top_p).float().sum(-1, keepdim=True), 1)
     cutoff = top.gather(-1, (kept - 1).long())
     # 16-bit logits tie often. transformers' stable sort then keeps the highest ids.
     tied_kept = kept - (top > cutoff).float().sum(-1, keepdim=True)
     tied_ids, _ = vocabulary.ops.topk(fill(ids, top == cutoff, -1), top.shape[-1])
-    return cutoff, tied_ids.gather(-1, (tied_kept - 1).clamp(min=0).long())
+    return cutoff, tied_ids.gather(-1, at_least(tied_kept - 1, 0).long())

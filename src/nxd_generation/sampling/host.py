@@ -56,7 +56,9 @@ class HostSampler:
     def __init__(self, params: SamplingParams, replaced: Collection[type] = ()) -> None:
         self.params = params
         stages = {**_graph_equivalents(params), **params.processors}
-        self._processors = [stages[name] for name in PROCESSORS if name in stages and type(stages[name]) not in replaced]
+        self._processors = [
+            stages[name] for name in PROCESSORS if name in stages and type(stages[name]) not in replaced
+        ]
         self._warpers = [stages[name] for name in WARPERS if name in stages]
 
     def process(self, tokens: Sequence[int], logits: Tensor) -> Tensor:

@@ -29,12 +29,16 @@ class TracedOps(HostOps):
     def embedding(self, ids: Tensor, weight: Tensor) -> Tensor:
         return self._record(_look_up, [ids, weight], (*ids.shape, weight.shape[1]))
 
-    def write_cache(self, keys: Tensor, values: Tensor, key: Tensor, value: Tensor, at: Placement) -> tuple[Tensor, ...]:
+    def write_cache(
+        self, keys: Tensor, values: Tensor, key: Tensor, value: Tensor, at: Placement
+    ) -> tuple[Tensor, ...]:
         args = [keys, values, at.slots, at.write_positions, key, value]
         self.tracer.record(Kernel(instructions.write_cache), args)
         return keys, values
 
-    def attention(self, query: Tensor, keys: Tensor, values: Tensor, at: Placement, scale: float, window: int) -> Tensor:
+    def attention(
+        self, query: Tensor, keys: Tensor, values: Tensor, at: Placement, scale: float, window: int
+    ) -> Tensor:
         batch, heads, width, dim = query.shape
         args = [keys, values, at.slots, at.positions, query, scale, window]
         return self._record(Kernel(instructions.attention), args, (batch, width, heads, dim))

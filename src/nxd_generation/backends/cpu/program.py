@@ -29,7 +29,9 @@ class Program:
         with torch.inference_mode():
             for buffer, tensor in zip(self._inputs, inputs, strict=True):
                 if tensor.shape != buffer.shape or tensor.dtype != buffer.dtype:
-                    raise ValueError(f"The graph takes {buffer.dtype} {buffer.shape}; got {tensor.dtype} {tensor.shape}.")
+                    raise ValueError(
+                        f"The graph takes {buffer.dtype} {buffer.shape}; got {tensor.dtype} {tensor.shape}."
+                    )
                 buffer.copy_(tensor)
             _run(self._steps)
         return self._outputs

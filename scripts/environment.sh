@@ -1,0 +1,26 @@
+# Sourced by the other scripts, from the repository's root.
+
+# make_environment FOLDER EXTRAS [REQUIREMENT...]: a virtual environment with this package, made once.
+make_environment() {
+    local folder=$1 extras=$2
+    shift 2
+    local stamp
+    stamp=$(echo "$PWD $*" | cat - pyproject.toml | cksum | cut -d' ' -f1)
+    [ -e "$folder/installed-$extras-$stamp" ] && return
+    echo "Installing into $folder ..." >&2
+    [ -x "$folder/bin/pip" ] || "${PYTHON:-python3}" -m venv "$folder"
+    [ $# -gt 0 ] || prefer_cpu_torch "$folder"
+    "$folder/bin/pip" install --quiet --editable ".${extras:+[$extras]}" "$@"
+    touch "$folder/installed-$extras-$stamp"
+}
+
+# On Linux, PyPI's torch brings several GB of CUDA. Take a CPU build from pip's local wheels, or else from PyTorch's
+# index. If neither has one, or NXD_TORCH_INDEX is set to nothing, the next install takes PyPI's.
+prefer_cpu_torch() {
+    local pip=$1/bin/pip index=${NXD_TORCH_INDEX-https://download.pytorch.org/whl/cpu}
+    if [ "$(uname)" != Linux ] || [ -e /dev/nvidiactl ] || "$pip" show --quiet torch 2>/dev/null; then
+        return
+    fi
+    "$pip" install --quiet --no-deps --no-index "torch>=2.8" 2>/dev/null && return
+    [ -z "$index" ] || "$pip" install --quiet --no-deps --retries 0 --timeout 15 --index-url "$index" "torch>=2.8" 2>/dev/null || true
+}

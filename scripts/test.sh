@@ -1,0 +1,41 @@
+#!/usr/bin/env bash
+# Usage: scripts/test.sh [LANE [PYTEST_ARGUMENT...]]
+#   quick    the default: tiny models, on current torch and transformers
+#   lint     ruff, mypy and import-linter
+#   current  quick, and the tests on real checkpoints
+#   xla      Neuron's stack (torch 2.9, torch-xla 2.9, transformers 4.57): every test that needs no chip
+#   all      lint, current and xla
+set -euo pipefail
+cd "$(dirname "$0")/.."
+source scripts/environment.sh
+
+lane=${1:-quick}
+shift || true
+case $lane in
+quick)
+    make_environment .venv test
+    .venv/bin/pytest -n auto --maxprocesses 4 "$@"
+    ;;
+lint)
+    make_environment .venv test,lint
+    .venv/bin/ruff check .
+    .venv/bin/ruff format --check .
+    .venv/bin/mypy
+    .venv/bin/lint-imports
+    ;;
+current)
+    make_environment .venv test
+    .venv/bin/pytest -n auto --maxprocesses 4 -m "not xla and not neuron" "$@"
+    ;;
+xla)
+    make_environment .venv-xla test,xla "transformers==4.57.*"
+    .venv-xla/bin/pytest -n auto --maxprocesses 4 -m "not neuron" "$@"
+    ;;
+all)
+    for lane in lint current xla; do scripts/test.sh $lane "$@"; done
+    ;;
+*)
+    echo "Unknown lane '$lane': choose quick, lint, current, xla or all." >&2
+    exit 2
+    ;;
+esac

@@ -1,0 +1,78 @@
+"""The graphs compiled by XLA, each traced once. Weights and state stay on the device."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...graphs.module import Blueprint, Graphs
+from ...graphs.shapes import GraphShape
+from ...messages import progress
+from ...ops import Ops
+from ..base import Backend
+from .runtime import XLAC, call, device, torch_xla, tracing
+
+
+class _Executable(NamedTuple):
+    key: Any  # in torch-xla's cache of compiled graphs
+    arguments: list[Any]  # an input's index, a buffer's name, or a weight
+    updates: list[str]  # the buffers that follow the outputs
+
+
+class XlaBackend(Backend):
+    name = "xla"
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        if blueprint.config.tp_degree > 1:
+            raise ValueError("The `xla` back end drives one device: set `tp_degree=1`, or use `neuron` or `cpu`.")
+        super().__init__(blueprint)
+
+    def load(self) -> None:
+        self._device = device()
+        graphs = Graphs(self.blueprint, Ops(), self.config.torch_dtype).load(self.blueprint).to(self._device)
+        torch_xla.sync(wait=True)
+        self._state = dict(graphs.named_buffers())
+        for buffer in self._state.values():
+            XLAC._set_buffer_donation(buffer, True)  # so that XLA updates the cache in place
+        self._executables = {shape: self._compile(graphs, shape) for shape in progress(self.shapes, "Compiling graphs")}
+        self.warm_up()
+
+    def _compile(self, graphs: Graphs, shape: GraphShape) -> _Executable:
+        graphs.shape = shape
+        inputs = [tensor.to(self._device) for tensor in self.example_inputs(shape)]
+        with torch.no_grad(), tracing(graphs):
+            outputs, updates = call(graphs, inputs)
+        results = [*outputs, *updates.values()]
+        variables = {XLAC._xla_get_tensor_id(tensor): key for key, tensor in [*enumerate(inputs), *self._state.items()]}
+        ids, tensors = XLAC._get_tensors_xla_device_data_node(results)
+        donating = XLAC._xla_get_enable_alias_with_buffer_donor_config()
+        XLAC._xla_set_enable_alias_with_buffer_donor_config(True)
+        try:
+            key = XLAC._get_graph_hash(results)
+            XLAC._xla_warm_up_cache(results, [])
+        finally:
+            XLAC._xla_set_enable_alias_with_buffer_donor_config(donating)
+        return _Executable(
+            key, [variables.get(i, tensor) for i, tensor in zip(ids, tensors, strict=True)], list(updates)
+        )
+
+    def run(self, shape: GraphShape, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        key, arguments, updates = self._executables[shape]
+        with torch.inference_mode(False):
+            variables: dict[Any, Tensor] = {i: tensor.to(self._device) for i, tensor in enumerate(inputs)}
+            variables |= self._state
+            tensors = [argument if isinstance(argument, Tensor) else variables[argument] for argument in arguments]
+            try:
+                results = XLAC._run_cached_graph(key, tensors)
+                self._state.update(zip(updates, results[-len(updates) :], strict=True))
+            except BaseException:
+                # The old state was given to the call, so an interrupt would leave none.
+                self._state = {
+                    name: torch.zeros(old.shape, dtype=old.dtype).to(self._device) for name, old in self._state.items()
+                }
+                raise
+        return results[: -len(updates)]
+
+    def fetch(self, output: Tensor, is_sharded: bool) -> Tensor:
+        return output.cpu()

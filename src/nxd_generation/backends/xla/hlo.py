@@ -1,0 +1,67 @@
+"""Reads HLO text, as far as the rules need it."""
+
+import re
+from dataclasses import dataclass, field
+
+_COMPUTATION = re.compile(r"^(ENTRY )?%?([\w.-]+) .*\{$")
+_INSTRUCTION = re.compile(r"^\s+(ROOT )?%?([\w.-]+) = (.*?) ([a-z][a-z-]*)\((.*)$")
+_ARRAY = re.compile(r"\b([a-z]+\d\w*|pred)\[([^\]]*)\]")
+
+
+@dataclass
+class Instruction:
+    name: str
+    shape: str
+    opcode: str
+    arguments: str  # the text between the opcode's parentheses
+    attributes: str
+    is_root: bool
+    operands: list["Instruction"] = field(default_factory=list, repr=False)
+    called: list["Instruction"] = field(default_factory=list, repr=False)  # the body of `to_apply`
+    in_entry: bool = False
+
+    @property
+    def dtypes(self) -> list[str]:
+        """One for an array, several for a tuple."""
+        return [dtype for dtype, _ in _ARRAY.findall(self.shape)]
+
+    @property
+    def dimensions(self) -> list[str]:
+        """Those of the first array."""
+        arrays = _ARRAY.findall(self.shape)
+        return arrays[0][1].split(",") if arrays and arrays[0][1] else []
+
+    def attribute(self, name: str) -> str:
+        found = re.search(rf'\b{name}=(\{{[^}}]*\}}|"[^"]*"|[^,\s]+)', self.attributes)
+        return found[1].strip('{}"%') if found else ""
+
+
+def parse_hlo(text: str) -> list[Instruction]:
+    computations: dict[str, list[Instruction]] = {}
+    by_name: dict[str, Instruction] = {}
+    current: list[Instruction] = []
+    in_entry = False
+    for line in text.splitlines():
+        if header := _COMPUTATION.match(line):
+            in_entry, current = bool(header[1]), computations.setdefault(header[2], [])
+        elif match := _INSTRUCTION.match(line):
+            arguments, attributes = _split_at_closing(match[5])
+            instruction = Instruction(match[2], match[3], match[4], arguments, attributes, bool(match[1]))
+            instruction.in_entry = in_entry
+            instruction.operands = [by_name[name] for name in re.findall(r"%([\w.-]+)", arguments)]
+            instruction.called = computations.get(instruction.attribute("to_apply"), [])
+            by_name[instruction.name] = instruction
+            current.append(instruction)
+    instructions = [instruction for body in computations.values() for instruction in body]
+    if not any(instruction.is_root and instruction.in_entry for instruction in instructions):
+        raise ValueError("This is not HLO text: it has no entry computation.")
+    return instructions
+
+
+def _split_at_closing(text: str) -> tuple[str, str]:
+    depth = 1
+    for parenthesis in re.finditer(r"[()]", text):
+        depth += 1 if parenthesis[0] == "(" else -1
+        if not depth:
+            return text[: parenthesis.start()], text[parenthesis.end() :]
+    return text, ""

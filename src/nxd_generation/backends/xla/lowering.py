@@ -1,0 +1,75 @@
+"""Lowers a graph to the HLO that Neuron's compiler would get, with no weights and no chip."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ...graphs.inputs import GraphInputs
+from ...graphs.module import Blueprint, Graphs
+from ...graphs.shapes import GraphShape
+from ...modeling.layers import frozen
+from ...ops import Ops
+from .runtime import XLAC, assign, call, device, tracing
+
+
+def _custom_call(target: str, x: Tensor, width: int, dtypes: Sequence[torch.dtype]) -> list[Tensor]:
+    shapes = [[*x.shape[:-1], width]] * len(dtypes)
+    return XLAC._xla_custom_call([x], target, shapes, list(dtypes), False, str(width), 1, {})
+
+
+class LoweringOps(Ops):
+    """Emits Neuron's custom calls and collectives. Such a graph can be read but not run."""
+
+    def topk(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        values, indices = _custom_call("AwsNeuronTopK", x, k, [x.dtype, torch.int32])
+        return values, indices.long()
+
+    def argmax(self, x: Tensor) -> Tensor:
+        return _custom_call("AwsNeuronArgMax", x, 1, [torch.int32])[0].long()
+
+    # torch-xla's own wrappers drop a collective when they see one process.
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return XLAC._xla_all_reduce("sum", x, 1.0, [list(range(self.degree))], True) if self.degree > 1 else x
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        if self.degree == 1:
+            return x
+        return XLAC._xla_all_gather(x, x.ndim - 1, self.degree, [list(range(self.degree))], False, None, None)
+
+
+def placeholder(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """An XLA tensor with no memory behind it."""
+    from torch_xla.core.xla_builder import create_placeholder_tensor
+
+    device()  # starts the runtime
+    return create_placeholder_tensor(tuple(like.shape), dtype or like.dtype)
+
+
+def use_placeholders(module: nn.Module, dtype: torch.dtype | None = None) -> None:
+    """Replace every parameter and buffer. Parameters that are still on the meta device get `dtype`."""
+    for name, parameter in list(module.named_parameters()):
+        assign(module, name, frozen(placeholder(parameter, dtype if parameter.is_meta else None)))
+    for name, buffer in list(module.named_buffers()):
+        assign(module, name, placeholder(buffer))
+
+
+def lower(module: nn.Module, inputs: Sequence[Tensor]) -> str:
+    """The HLO of one call of a module whose tensors are on the XLA device."""
+    arguments = [placeholder(tensor) for tensor in inputs]
+    try:
+        with torch.no_grad(), tracing(module):
+            outputs, updates = call(module, arguments)
+        return XLAC._get_xla_tensors_hlo([*outputs, *updates.values()])
+    finally:
+        # Each collective hangs on the one before it, which would drag this graph into the next.
+        XLAC._set_all_reduce_token(XLAC._xla_get_default_device(), None)
+
+
+def lower_graphs(blueprint: Blueprint, shapes: Sequence[GraphShape]) -> Iterator[tuple[GraphShape, str]]:
+    config = blueprint.config
+    graphs = Graphs(blueprint, LoweringOps(config.tp_degree), config.torch_dtype)
+    use_placeholders(graphs, config.torch_dtype)
+    for shape in shapes:
+        graphs.shape = shape
+        yield shape, lower(graphs, GraphInputs.idle(shape).tensors(blueprint.has_sampler))

@@ -1,0 +1,89 @@
+"""Every subcommand's flags, spelt as optimum-cli spells them. Dashes work in place of underscores."""
+
+import argparse
+from typing import Any, NoReturn
+
+BACKENDS = ("auto", "xla", "cpu", "eager")
+
+# Flags that are named after a field of NxDNeuronConfig.
+CONFIG_FLAGS: dict[str, dict[str, Any]] = {
+    "batch_size": {"type": int, "help": "sequences at a time (default: 1)"},
+    "sequence_length": {"type": int, "help": "prompt plus answer (default: the model's, up to 4096)"},
+    "torch_dtype": {"help": "float32, bfloat16 or float16 (default: the checkpoint's)"},
+    "on_device_sampling": {"action": argparse.BooleanOptionalAction, "help": "sample inside the graph (default: yes)"},
+    "max_topk": {"type": int, "help": "how many tokens the graph ranks (default: 256)"},
+    "prefill_buckets": {"type": int, "nargs": "+", "metavar": "N", "help": "widths of the prefill graphs"},
+    "cache_buckets": {"type": int, "nargs": "+", "metavar": "N", "help": "cache lengths that graphs read"},
+    "batch_buckets": {"type": int, "nargs": "+", "metavar": "N", "help": "row counts of the decode graphs"},
+}
+# Flags that are named after an option of generate().
+GENERATE_FLAGS: dict[str, dict[str, Any]] = {
+    "max_new_tokens": {"type": int, "help": "default: 256, or what the cache has room for"},
+    "do_sample": {"action": argparse.BooleanOptionalAction, "help": "implied by the next five flags"},
+    "temperature": {"type": float},
+    "top_k": {"type": int},
+    "top_p": {"type": float},
+    "min_p": {"type": float},
+    "seed": {"type": int},
+    "repetition_penalty": {"type": float},
+    "stop_strings": {"action": "append", "metavar": "TEXT", "help": "may be repeated"},
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
+
+
+def _flag(parser: Any, name: str, *aliases: str, **settings: Any) -> None:
+    spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}", *aliases])
+    parser.add_argument(*spellings, **settings)
+
+
+def _command(commands: Any, name: str, summary: str) -> argparse.ArgumentParser:
+    """A subcommand that takes a model, and the flags that say how to compile it."""
+    parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    about = "a checkpoint or a saved model: a folder, or a name on the Hugging Face Hub"
+    parser.add_argument("model_argument", nargs="?", metavar="MODEL", help=about)
+    parser.add_argument("-m", "--model", help="another way to give MODEL")
+    parser.add_argument("--debug", action="store_true", help="show the traceback of an error")
+    group = parser.add_argument_group("compiling")
+    _flag(group, "backend", choices=BACKENDS, default="auto", help="default: Neuron if there is a device, else cpu")
+    _flag(group, "instance_type", dest="target", metavar="TYPE", help="inf2, trn1, trn1n or trn2")
+    _flag(group, "tensor_parallel_size", "--num_cores", dest="tp_degree", type=int, metavar="N", help="default: 1")
+    for flag, settings in CONFIG_FLAGS.items():
+        _flag(group, flag, **settings)
+    _flag(group, "revision", help="a branch, tag or commit on the Hub")
+    _flag(group, "cache_dir", help="where Hub downloads go")
+    return parser
+
+
+def _add_generation_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("generating", "Defaults come from the checkpoint's generation config.")
+    _flag(group, "system", metavar="TEXT", help="a system message for the chat template")
+    for flag, settings in GENERATE_FLAGS.items():
+        _flag(group, flag, **settings)
+
+
+def build_parser(program: str) -> argparse.ArgumentParser:
+    parser = _Parser(prog=program, description="Language models on static graphs, for AWS Neuron and for CPUs.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    export = _command(commands, "export", "Compile a model and save it.")
+    export.add_argument("output", metavar="OUTPUT", help="the folder to save in")
+    export.add_argument("--task", choices=("auto", "text-generation"), help="as in optimum-cli; both mean the same")
+
+    generate = _command(commands, "generate", "Stream the answer to one prompt.")
+    generate.add_argument("-p", "--prompt", help="default: standard input")
+    generate.add_argument("--raw", action="store_true", help="continue the text, without the chat template")
+    _add_generation_flags(generate)
+
+    _add_generation_flags(_command(commands, "chat", "Talk to a model. /clear starts again, and Ctrl-D leaves."))
+
+    bench = _command(commands, "bench", "Measure speed and memory, beside transformers in float32.")
+    _flag(bench, "prompt_length", type=int, default=128, metavar="N", help="default: 128")
+    _flag(bench, "new_tokens", type=int, default=64, metavar="N", help="default: 64")
+    _flag(bench, "runs", type=int, default=3, metavar="N", help="interleaved runs to take the median of (default: 3)")
+    _flag(bench, "baseline", action=argparse.BooleanOptionalAction, default=True, help="run transformers too")
+    _flag(bench, "json", action="store_true", help="print JSON in place of a table")
+    return parser

@@ -1,0 +1,118 @@
+"""`nxd-generation bench`: medians of interleaved runs, so that a noisy machine treats both sides alike."""
+
+import json
+import resource
+import statistics
+import sys
+import time
+from argparse import Namespace
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from ..graphs.module import Graphs
+from ..messages import check_integer, progress
+from ..ops import Ops
+from .loading import find_folder, load_model, model_id, neuron_config
+
+MIB = 2**20
+
+
+class _Clock:
+    """A streamer that notes when the prompt and each token arrive. It times both sides the same way."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, tokens: Tensor) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def _rates(model: Any, input_ids: Tensor, new_tokens: int) -> tuple[float, float]:
+    """Prefill and decode, in tokens/s over all rows."""
+    clock, began = _Clock(), time.perf_counter()
+    options = {"max_new_tokens": new_tokens, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+    model.generate(input_ids, attention_mask=torch.ones_like(input_ids), streamer=clock, **options)
+    _, first, *rest = clock.times
+    return input_ids.numel() / (first - began), len(input_ids) * len(rest) / (rest[-1] - first)
+
+
+def peak_memory() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _memory(model: Any, after_imports: int) -> dict[str, float]:
+    backend = model._runner.backend
+    graphs = Graphs(backend.blueprint, Ops(), backend.dtype)
+    weights = sum(parameter.numel() for parameter in graphs.parameters()) * backend.config.torch_dtype.itemsize
+    cache = sum(buffer.nbytes for buffer in graphs.buffers())
+    peak = peak_memory() - after_imports
+    return {
+        "weights_mib": weights / MIB,
+        "cache_mib": cache / MIB,
+        "peak_mib": peak / MIB,
+        "ratio": peak / (weights + cache),
+    }
+
+
+def run(args: Namespace) -> None:
+    for name, low in (("prompt_length", 1), ("new_tokens", 2), ("runs", 1)):
+        check_integer(f"--{name}", getattr(args, name), low)
+    after_imports, length = peak_memory(), args.prompt_length + args.new_tokens
+    config = neuron_config(args, sequence_length=length)
+    if config.sequence_length < length:
+        raise ValueError(
+            f"--prompt_length and --new_tokens come to {length}, above the {config.sequence_length} compiled."
+        )
+    model = load_model(args, config)
+    shape = (config.batch_size, args.prompt_length)
+    input_ids = torch.randint(model.config.vocab_size, shape, generator=torch.Generator().manual_seed(0))
+    _rates(model, input_ids, args.new_tokens)
+    report: dict[str, Any] = {
+        "model": model_id(args),
+        "backend": model.backend,
+        "threads": torch.get_num_threads(),
+        "batch_size": config.batch_size,
+        "prompt_length": args.prompt_length,
+        "new_tokens": args.new_tokens,
+        "memory": _memory(model, after_imports),  # before the baseline is loaded
+    }
+    contenders = {"nxd_generation": model}
+    if args.baseline:
+        transformers.logging.disable_progress_bar()
+        baseline = transformers.AutoModelForCausalLM.from_pretrained(
+            find_folder(args, weights=True), dtype=torch.float32
+        )
+        _rates(baseline, input_ids, 2)
+        contenders["transformers float32"] = baseline
+    runs = [
+        [_rates(contender, input_ids, args.new_tokens) for contender in contenders.values()]
+        for _ in progress(range(args.runs), "Measuring")
+    ]
+    report["tokens_per_second"] = {
+        name: {phase: statistics.median(run[i][j] for run in runs) for j, phase in enumerate(("prefill", "decode"))}
+        for i, name in enumerate(contenders)
+    }
+    print(json.dumps(report, indent=2) if args.json else _table(report))
+
+
+def _table(report: dict[str, Any]) -> str:
+    lines = [
+        "{model} on `{backend}`, {threads} threads, batch {batch_size}, {prompt_length} + {new_tokens} tokens".format(
+            **report
+        ),
+        f"{'tokens/s':<22}{'prefill':>10}{'decode':>10}",
+    ]
+    rates = report["tokens_per_second"]
+    lines += [f"{name:<22}{rate['prefill']:>10.1f}{rate['decode']:>10.1f}" for name, rate in rates.items()]
+    if len(rates) > 1:
+        ours, theirs = rates.values()
+        lines.append(f"{'ratio':<22}" + "".join(f"{ours[phase] / theirs[phase]:>9.2f}x" for phase in ours))
+    memory = "Peak memory beyond the imports: {peak_mib:.0f} MiB, {ratio:.2f}x "
+    memory += "weights ({weights_mib:.0f}) plus cache ({cache_mib:.0f})"
+    return "\n".join([*lines, memory.format(**report["memory"])])

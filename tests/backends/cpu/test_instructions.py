@@ -1,0 +1,118 @@
+"""The kernels against PyTorch, for each instruction set that this CPU can run."""
+
+import numpy as np
+import pytest
+import torch
+
+from nxd_generation.backends.cpu import instructions
+from nxd_generation.backends.cpu.library import WORDS, load_kernels
+from nxd_generation.backends.cpu.weights import pack, packed_shape
+from nxd_generation.graphs.inputs import place
+from nxd_generation.ops import Ops
+
+aten = torch.ops.aten
+RUNNABLE = {"AVX512": ["AVX512", "AVX2", "DEFAULT"], "AVX2": ["AVX2", "DEFAULT"]}
+
+
+@pytest.fixture(scope="module", params=RUNNABLE.get(torch.backends.cpu.get_cpu_capability(), ["DEFAULT"]))
+def kernels(request):
+    threads = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield load_kernels(request.param)
+    torch.set_num_threads(threads)
+
+
+def execute(kernels, *program):
+    kernels.run(np.array([words + [0] * (WORDS - len(words)) for words in program], np.int64))
+
+
+def packed(kernels, weight):
+    return pack(weight, torch.zeros(packed_shape(weight, kernels.panel), dtype=weight.dtype))
+
+
+def linear(kernels, x, weight):
+    guarded = torch.full((len(x) * len(weight) + 64,), 7.0)
+    out, panels = guarded[32:-32].view(len(x), -1), packed(kernels, weight)
+    execute(kernels, instructions.linear(kernels.panel, out, x, panels))
+    assert (guarded[:32] == 7).all() and (guarded[-32:] == 7).all()
+    return out
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("columns", "depth"), [(1, 1), (33, 7), (231, 129)])
+def test_linear_at_every_row_count_and_no_row_depends_on_it(kernels, dtype, columns, depth):
+    weight, x = torch.randn(columns, depth).to(dtype), torch.randn(40, depth)
+    weight[0, 0] = 1e-6  # subnormal in float16
+    full = linear(kernels, x, weight)
+    torch.testing.assert_close(full, (x.double() @ weight.double().T).float(), atol=5e-5, rtol=1e-5)
+    for rows in range(1, 27):
+        assert linear(kernels, x[:rows], weight).equal(full[:rows])
+
+
+@pytest.mark.parametrize(("kv_heads", "group", "dim", "window"), [(1, 1, 2, 0), (2, 3, 24, 0), (3, 5, 64, 37)])
+def test_attention_over_ragged_rows(kernels, kv_heads, group, dim, window):
+    ours, theirs = torch.zeros(2, 3, kv_heads, 160, dim), tuple(torch.zeros(2, 3, kv_heads, 160, dim))
+    for starts, counts, width in [([0, 0], [70, 9], 70), ([70, 9], [1, 1], 1), ([71, 5], [57, 3], 57)]:
+        at = place(torch.tensor([2, 0]), torch.tensor(starts)[:, None], torch.tensor(counts)[:, None], width, 128, 128)
+        query, key, value = (torch.randn(2, width, n, dim).transpose(1, 2) for n in (kv_heads * group, *[kv_heads] * 2))
+        out = torch.empty(2, width, kv_heads * group, dim)
+        execute(
+            kernels,
+            instructions.write_cache(kernels.panel, *ours, at.slots, at.write_positions, key, value),
+            instructions.attention(kernels.panel, out, *ours, at.slots, at.positions, query, 0.3, window),
+        )
+        theirs = Ops().write_cache(*theirs, key, value, at)
+        torch.testing.assert_close(out, Ops().attention(query, *theirs, at, 0.3, window), atol=2e-5, rtol=1e-4)
+
+
+CASES = [
+    (aten.add.Tensor, lambda x: (x, x[0, :, :1])),
+    (aten.sub.Tensor, lambda x: (x, 1.5)),
+    (aten.mul.Tensor, lambda x: (x.transpose(0, 2), x.flip(0).transpose(0, 2))),
+    (aten.div.Tensor, lambda x: (x[..., ::2], x[0, 0, ::2])),
+    (aten.neg.default, lambda x: (x[..., 3:],)),
+    (aten.pow.Tensor_Scalar, lambda x: (x, 2)),
+    (aten.pow.Tensor_Scalar, lambda x: (x, 3.0)),
+    (aten.rsqrt.default, lambda x: (x.abs(),)),
+    (aten.exp.default, lambda x: (torch.cat([x * 10, x * 0 - 1e30, x * 0 - torch.inf]),)),
+    (aten.silu.default, lambda x: (x * 50,)),
+    (aten.tanh.default, lambda x: (torch.cat([x * 50, x, x / 1000]),)),
+    (aten.cat.default, lambda x: ([x, x[..., :3]], -1)),
+    (aten.mean.dim, lambda x: (x.abs(), [-1], True)),
+    (aten.argmax.default, lambda x: (x.round(), -1, True)),
+]
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 5), (2, 3, 67), (1, 1, 40001), (5, 70, 131)])
+def test_small_operations_on_odd_sizes_and_strides(kernels, shape):
+    for op, make_args in CASES:
+        args, keep = make_args(torch.randn(shape)), []
+        expected = op(*args)
+        out = torch.empty_like(expected)
+        execute(kernels, *instructions.translate(op, out, args, {}, keep))
+        torch.testing.assert_close(out, expected, atol=1e-30, rtol=5e-6, msg=lambda text, op=op: f"{op}: {text}")
+
+
+def test_other_types_are_left_to_pytorch():
+    x = torch.arange(4)
+    assert instructions.translate(aten.add.Tensor, x.clone(), (x, x), {}, []) is None
+
+
+def test_a_wrong_type_or_shape_raises(kernels):
+    weight, out = packed(kernels, torch.randn(8, 4)), torch.empty(2, 8)
+    for x, message in [
+        (torch.randn(2, 4).double(), "`x`"),
+        (torch.randn(2, 5), "`weight`"),
+        (torch.randn(3, 4), "`out`"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            instructions.linear(kernels.panel, out, x, weight)
+
+
+@pytest.mark.parametrize(("slot", "position"), [(1, 0), (-1, 0), (0, 64), (0, -1)])
+def test_an_index_outside_the_cache_raises(kernels, slot, position):
+    cache, key = torch.zeros(2, 1, 1, 64, 8), torch.ones(1, 1, 1, 8)
+    slots, positions = torch.tensor([slot]), torch.tensor([[position]])
+    with pytest.raises(IndexError):
+        execute(kernels, instructions.write_cache(kernels.panel, *cache, slots, positions, key, key))
+    assert not cache.any()

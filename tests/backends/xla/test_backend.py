@@ -1,0 +1,29 @@
+import os
+
+import pytest
+
+from tests.backends.parity import SHAPES, assert_graphs_match_eager
+from tests.tiny import answers, compile_model, make_prompts, reference, tiny_model
+
+pytestmark = pytest.mark.xla
+
+
+@pytest.mark.parametrize(("family", "fields"), [("llama", {}), ("gpt2", {}), ("qwen3", {"on_device_sampling": False})])
+def test_every_graph_matches_eager_in_neurons_tracing_mode(family, fields):
+    assert_graphs_match_eager(tiny_model(family), "xla", **fields)
+    assert os.environ["XLA_DISABLE_FUNCTIONALIZATION"] == "1"
+
+
+def test_the_cache_stays_on_the_device_and_nothing_compiles_or_falls_back():
+    model, prompts = compile_model(tiny_model(), "xla", **SHAPES), make_prompts(1, 9, 20)
+    from torch_xla.debug import metrics
+
+    metrics.clear_all()
+    assert answers(model, prompts, max_new_tokens=12) == reference(tiny_model(), prompts, max_new_tokens=12)
+    calls = 1 + 2 + 3 + 11
+    assert metrics.metric_data("ExecuteTime")[0] == calls
+    moved = metrics.metric_data("InboundData")[1] + metrics.metric_data("OutboundData")[1]
+    assert moved < calls * 3 * 1024
+    answers(model, prompts, max_new_tokens=5, do_sample=True, temperature=0.5, output_scores=True)
+    assert metrics.metric_data("CompileTime") is None
+    assert metrics.executed_fallback_ops() == []

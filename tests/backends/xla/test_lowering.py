@@ -1,0 +1,49 @@
+from collections import Counter
+
+import pytest
+
+from nxd_generation.backends.xla.hlo import parse_hlo
+from nxd_generation.backends.xla.rules import apply_rules
+from nxd_generation.graphs.module import Blueprint
+from nxd_generation.graphs.shapes import few_buckets, plan_graphs
+from nxd_generation.modeling.checkpoint import ModelCheckpoint
+from tests.backends.parity import SHAPES
+from tests.tiny import FAMILIES, neuron_config, tiny_model
+
+pytestmark = pytest.mark.xla
+
+
+def lowered(family, **fields):
+    from nxd_generation.backends.xla.lowering import lower_graphs
+
+    config = neuron_config(**SHAPES | fields)
+    blueprint = Blueprint(ModelCheckpoint(tiny_model(family)), config)
+    return dict(lower_graphs(blueprint, plan_graphs(config, few_buckets(config))))
+
+
+@pytest.mark.parametrize("degree", [1, 2])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_graph_is_neuron_shaped(family, dtype, degree):
+    for shape, hlo in lowered(family, torch_dtype=dtype, tp_degree=degree).items():
+        assert [str(finding) for finding in apply_rules(hlo)] == [], shape.name
+        assert not any(word in hlo for word in (" sort(", " while(", "<=", "f64"))
+        assert "AwsNeuronTopK" in hlo and "AwsNeuronArgMax" in hlo
+
+
+def test_decode_slices_the_cache_and_only_prefill_gathers_it():
+    for shape, hlo in lowered("llama").items():
+        gathers = [i for i in parse_hlo(hlo) if i.opcode == "gather" and len(i.operands[0].dimensions) == 4]
+        of_cache = [i for i in gathers if i.operands[0].dimensions[2:] == [str(shape.context), "8"]]
+        assert len(of_cache) == (4 if shape.kind == "prefill" else 0)
+
+
+@pytest.mark.parametrize(
+    ("degree", "on_device_sampling", "all_reduces", "all_gathers"),
+    # The embedding and two a layer; the sampler adds its reductions over the vocabulary.
+    [(1, True, 0, 0), (2, False, 1 + 2 * 2, 0), (2, True, 1 + 2 * 2 + 9, 7)],
+)
+def test_the_number_of_collectives(degree, on_device_sampling, all_reduces, all_gathers):
+    for hlo in lowered("llama", tp_degree=degree, on_device_sampling=on_device_sampling).values():
+        opcodes = Counter(instruction.opcode for instruction in parse_hlo(hlo))
+        assert (opcodes["all-reduce"], opcodes["all-gather"]) == (all_reduces, all_gathers)

@@ -1,0 +1,86 @@
+import io
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+from nxd_generation import NxDNeuronConfig
+from tests.tiny import reference, tiny_model, tiny_tokenizer
+
+EAGER = ("--backend", "eager")
+
+
+def continuation(text, new_tokens):
+    tokens = reference(tiny_model(), [tiny_tokenizer().encode(text)], max_new_tokens=new_tokens)[0]
+    return tiny_tokenizer().decode(tokens, skip_special_tokens=True)
+
+
+def test_export_with_optimum_clis_flags_then_generate(command, checkpoint, tmp_path):
+    flags = ("--task", "text-generation", "--batch_size", 2, "--sequence-length", 48, "--num_cores", 1)
+    assert command("export", "-m", checkpoint, *flags, *EAGER, tmp_path)[0] == 0
+    config = NxDNeuronConfig.from_pretrained(tmp_path)
+    assert (config.batch_size, config.sequence_length, config.on_device_sampling) == (2, 48, True)
+
+    status, out, err = command("generate", tmp_path, "--prompt", "hi", "--system", "be", "--max_new_tokens", 9, *EAGER)
+    assert (status, out) == (0, continuation("s:be;u:hi;a:", 9) + "\n")
+    assert re.search(r"9 new tokens at [\d.]+ tokens/s; ended by length\]\n$", err)
+
+
+def test_generate_continues_raw_text_from_standard_input(command, checkpoint, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("once\n"))
+    assert command("generate", checkpoint, "--raw", "--max_new_tokens", 5, *EAGER)[1] == continuation("once", 5) + "\n"
+
+
+def test_sampling_flags_imply_sampling(command, checkpoint):
+    outputs = [
+        command("generate", checkpoint, "-p", "x", "--seed", seed, "--max_new_tokens", 9, *EAGER)[1]
+        for seed in (1, 1, 2)
+    ]
+    assert outputs[0] == outputs[1] != outputs[2]
+
+
+def test_chat_remembers_clears_and_forgets_what_no_longer_fits(command, checkpoint, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO(f"hi\n\nmore\n/clear\nhi\n{'z' * 50}\n{'z' * 99}\n"))
+    status, out, err = command("chat", checkpoint, "--max_new_tokens", 3, "--sequence_length", 64, *EAGER)
+    first = continuation("u:hi;a:", 3)
+    turns = [first, continuation(f"u:hi;a:{first};u:more;a:", 3), first, continuation(f"u:{'z' * 50};a:", 3)]
+    assert (status, out) == (0, "".join(turn + "\n" for turn in turns))
+    assert "leaving out the oldest 1" in err and "leaves no room" in err
+
+
+def test_bench_reports_both_sides(command, checkpoint):
+    arguments = ("bench", checkpoint, "--prompt_length", 8, "--new_tokens", 4, "--runs", 1, *EAGER)
+    report = json.loads(command(*arguments, "--json")[1])
+    assert list(report["tokens_per_second"]) == ["nxd_generation", "transformers float32"]
+    assert report["memory"]["weights_mib"] * 2**20 == sum(p.nbytes for p in tiny_model().parameters()) + 4 * 4
+    assert "ratio" in command(*arguments)[1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("generate /no/such/model -p x", "no folder /no/such/model"),
+        ("generate -p x", "Name one model"),
+        ("generate {model} -p x --top_p 7", "`top_p`"),
+        ("generate {model} -p x --batch_size 0", "`batch_size`"),
+        ("generate {model} -p x --sequence_length 4", "no room"),
+        ("generate {model} -p x --sequence_length 999", "max_position_embeddings"),
+        ("generate {model} -p x --raw --system y", "--system"),
+        ("generate {model} -p x --temprature 1", "--temprature"),
+        ("export {model} {model}", "holds another model"),
+        ("export {model} --auto_cast all out", "--auto_cast"),
+        ("bench {model} --runs 0", "--runs"),
+    ],
+)
+def test_a_mistake_prints_one_line(command, checkpoint, arguments, message):
+    status, out, err = command(*arguments.format(model=checkpoint).split(), *EAGER)
+    assert (status, out, err.count("\n")) == (2, "", 1) and message in err
+
+
+def test_help_does_not_import_torch():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "nxd_generation", "--help"], capture_output=True, text=True
+    )
+    assert done.returncode == 0 and "export" in done.stdout and "torch" not in done.stderr

@@ -1,0 +1,32 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from hypothesis import settings
+
+os.environ.setdefault("PJRT_DEVICE", "CPU")
+os.environ["NXD_GENERATION_CACHE"] = str(Path(__file__).parents[1] / ".pytest_cache" / "nxd_generation")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # Workers already fill the cores, and idle OpenMP threads spin.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+transformers.logging.set_verbosity_error()
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.tiny", "tests.distributions")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Markers choose what a lane runs. Whatever it runs must not skip."""
+    report = yield
+    if report.skipped:
+        report.outcome, report.longrepr = "failed", f"Tests may not skip: {report.longrepr}"
+    return report

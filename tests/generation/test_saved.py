@@ -1,0 +1,134 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from nxd_generation import NeuronModelForCausalLM
+from nxd_generation.modeling import checkpoint
+from tests.tiny import answers, build_model, compile_model, make_prompts, reference, tiny_model, tiny_tokenizer
+
+PROMPTS = make_prompts(7, 3)
+EXPECTED = reference(tiny_model(), PROMPTS, max_new_tokens=6)
+
+
+def load(folder, backend="eager", **kwargs):
+    return NeuronModelForCausalLM.from_pretrained(folder, backend=backend, **kwargs)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    model = compile_model(tiny_model(), batch_size=2)
+    model.tokenizer, model.generation_config.max_new_tokens = tiny_tokenizer(), 6
+    model.save_pretrained(tmp_path / "saved")
+    return tmp_path / "saved"
+
+
+def test_it_loads_whole_after_a_move_and_says_nothing(folder, caplog):
+    model = load(folder.rename(folder.with_name("moved")))
+    assert answers(model, PROMPTS) == EXPECTED and model.neuron_config.batch_size == 2
+    assert model.tokenizer.encode("abc") == tiny_tokenizer().encode("abc") and model.tokenizer.chat_template
+    assert not caplog.records
+
+
+def test_another_back_end_or_config_compiles_again_and_says_so(folder, caplog):
+    assert answers(load(folder, "cpu"), PROMPTS) == EXPECTED
+    assert "saved for `eager`: compiling it again for `cpu`" in caplog.text
+    wider = compile_model(tiny_model()).neuron_config
+    assert load(folder, neuron_config=wider).neuron_config.batch_size == 4 and "differs from" in caplog.text
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_transformers_can_load_the_saved_weights(tmp_path, monkeypatch, family):
+    monkeypatch.setattr(checkpoint, "SHARD_BYTES", 50_000)
+    compile_model(tiny_model(family)).save_pretrained(tmp_path)
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
+    torch.testing.assert_close(
+        AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), tiny_model(family).state_dict()
+    )
+    assert answers(load(tmp_path), PROMPTS) == reference(tiny_model(family), PROMPTS)
+
+
+def test_a_model_can_be_saved_over_its_own_folder_and_other_files_stay(folder):
+    (folder / "notes.txt").write_text("mine")
+    model = load(folder)
+    model.tokenizer = None
+    for _ in range(2):
+        model.save_pretrained(folder)
+    assert answers(load(folder), PROMPTS) == answers(model, PROMPTS) == EXPECTED
+    assert (folder / "notes.txt").read_text() == "mine" and not (folder / "tokenizer.json").exists()
+
+
+def test_saving_never_overwrites_a_checkpoint_or_a_strangers_file(tmp_path):
+    build_model(seed=1).save_pretrained(tmp_path / "checkpoint")
+    with pytest.raises(FileExistsError, match="holds another model"):
+        compile_model(tiny_model()).save_pretrained(tmp_path / "checkpoint")
+    (tmp_path / "generation_config.json").write_text("mine")
+    with pytest.raises(FileExistsError, match="generation_config.json"):
+        compile_model(tiny_model()).save_pretrained(tmp_path)
+    assert (tmp_path / "generation_config.json").read_text() == "mine"
+
+
+def test_a_full_disk_leaves_the_earlier_save_whole(folder, monkeypatch):
+    def full(*args, **kwargs):
+        raise OSError("No space left on device")
+
+    before = sorted(folder.iterdir())
+    monkeypatch.setattr(checkpoint, "save_file", full)
+    with pytest.raises(OSError, match="No space"):
+        compile_model(build_model(seed=1)).save_pretrained(folder)
+    assert sorted(folder.iterdir()) == before and answers(load(folder), PROMPTS) == EXPECTED
+
+
+@pytest.mark.parametrize("moves", range(5))
+def test_a_save_interrupted_while_files_move_is_finished_by_the_next_load(folder, monkeypatch, moves):
+    replace, done = Path.replace, []
+
+    def interrupted(path, target):
+        if len(done) == moves:
+            raise KeyboardInterrupt
+        done.append(replace(path, target))
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, "replace", interrupted)
+        compile_model(tiny_model(seed=1)).save_pretrained(folder)
+    assert answers(load(folder), PROMPTS) == reference(tiny_model(seed=1), PROMPTS)
+
+
+def flip_last_byte(path):
+    data = path.read_bytes()
+    path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+
+
+def edit_manifest(**changes):
+    return lambda path: path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "message"),
+    [
+        ("model.safetensors", Path.unlink, "missing .*model.safetensors"),
+        ("model.safetensors", lambda path: path.write_bytes(path.read_bytes()[:999]), "model.safetensors is damaged"),
+        ("model.safetensors", flip_last_byte, "model.safetensors is damaged"),
+        ("neuron_config.json", Path.unlink, "missing .*neuron_config.json"),
+        ("neuron_config.json", lambda path: path.write_text("{"), "neuron_config.json is not valid JSON"),
+        ("config.json", lambda path: path.write_text("{}"), "config.json"),
+        ("tokenizer.json", lambda path: path.write_text("{"), "tokenizer"),
+        ("nxd_manifest.json", Path.unlink, "nxd_manifest.json"),
+        ("nxd_manifest.json", edit_manifest(format_version=99), "format 99.*Upgrade"),
+        ("nxd_manifest.json", edit_manifest(files=None), "nxd_manifest.json is damaged"),
+    ],
+)
+def test_a_damaged_folder_is_refused_by_name(folder, name, damage, message):
+    damage(folder / name)
+    with pytest.raises((ValueError, FileNotFoundError), match=message):
+        load(folder)
+
+
+def test_saving_after_the_source_has_gone_says_so(folder):
+    model = load(folder)
+    shutil.rmtree(folder)
+    with pytest.raises(FileNotFoundError, match="moved or changed"):
+        model.save_pretrained(folder.with_name("copy"))

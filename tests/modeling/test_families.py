@@ -1,0 +1,72 @@
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from nxd_generation import NeuronModelForCausalLM
+from nxd_generation.modeling.families import FAMILIES
+from tests import tiny
+from tests.tiny import build_model, compile_model, make_prompts, pad, run, tiny_model
+
+PROMPTS = make_prompts(1, 7, 21)
+
+
+def assert_same_logits(model, ours):
+    """Past the window, and across a prefill chunk."""
+    output = run(ours, PROMPTS, max_new_tokens=20, output_logits=True)
+    for row, prompt in enumerate(PROMPTS):
+        expected = model(**pad([prompt + output.answers[row]])).logits[0, len(prompt) - 1 : -1]
+        torch.testing.assert_close(torch.stack(output.logits)[:, row], expected, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("backend", ["eager", "cpu"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_supported_family_equals_transformers(family, backend):
+    assert_same_logits(tiny_model(family), compile_model(tiny_model(family), backend, prefill_buckets=[8]))
+
+
+LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"rope_scaling": {"rope_type": "linear", "factor": 2.0}},
+        {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}},
+        {"rope_scaling": {"rope_type": "llama3", "factor": 8.0, **LLAMA3}},
+        {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}},
+        {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "hidden_act": "gelu"},
+        {"num_key_value_heads": 6},
+    ],
+)
+def test_llama_variants_equal_transformers(overrides):
+    model = build_model(**overrides)
+    assert_same_logits(model, compile_model(model, "cpu", batch_buckets=[4], prefill_buckets=[8]))
+
+
+def test_tiny_models_notice_a_wrong_position():
+    model, ids = tiny_model(), torch.tensor(make_prompts(30))
+    shifted = torch.arange(30)[None] + (torch.arange(30) > 14)
+    changed = model(ids).logits.argmax(-1) != model(
+        ids, position_ids=shifted, attention_mask=ids * 0 + 1
+    ).logits.argmax(-1)
+    assert changed.any()
+
+
+def test_other_architectures_are_refused_by_name(tmp_path):
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model("bloom", vocab_size=50, hidden_size=8, n_head=2))
+    with pytest.raises(ValueError, match="`bloom` is not supported.*llama"):
+        compile_model(model)
+    model.config.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="`bloom` is not supported"):
+        NeuronModelForCausalLM.from_pretrained(tmp_path, backend="eager")
+
+
+def test_longrope_is_refused_by_name():
+    factors = {"short_factor": [1.0] * 4, "long_factor": [2.0] * 4, "original_max_position_embeddings": 64}
+    with pytest.raises(ValueError, match="longrope"):
+        compile_model(build_model(rope_scaling={"rope_type": "longrope", "factor": 4.0, **factors}))
+
+
+def test_a_sequence_longer_than_the_model_is_refused():
+    with pytest.raises(ValueError, match="sequence_length.*max_position_embeddings"):
+        compile_model(tiny_model("gpt2"), sequence_length=tiny.FAMILIES["gpt2"]["n_positions"] + 1)

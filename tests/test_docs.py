@@ -1,0 +1,53 @@
+"""Runs the examples in the README and the docs."""
+
+import io
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+from nxd_generation.cli.arguments import build_parser
+from nxd_generation.cli.main import main
+from nxd_generation.modeling.families import FAMILIES
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def commands(page, language):
+    lines = "".join(blocks(page, language)).replace("\\\n", "").splitlines()
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("nxd-generation ")]
+
+
+@pytest.mark.checkpoint
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python") or commands(p, "sh")], ids=lambda p: p.name)
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec("".join(blocks(page, "python")), {})
+    for arguments in commands(page, "sh"):
+        monkeypatch.setattr(sys, "stdin", io.StringIO("Say hi.\n"))
+        assert main(arguments) == 0, arguments
+
+
+def test_commands_that_need_a_chip_or_minutes_parse():
+    """Those are the ones in `bash` blocks."""
+    for page in PAGES:
+        for arguments in commands(page, "bash"):
+            assert build_parser("nxd-generation").parse_args(arguments).command == arguments[0]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists(), target
+
+
+def test_the_readme_lists_the_supported_architectures():
+    listed = re.search(r"- Architectures: (.*?), from safetensors", PAGES[0].read_text())[1]
+    assert {name.lower().replace("-", "") for name in re.split(", | and ", listed)} == set(FAMILIES)

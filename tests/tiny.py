@@ -1,0 +1,139 @@
+"""Tiny random models, and transformers as the reference for them."""
+
+import functools
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from nxd_generation import NeuronModelForCausalLM, NxDNeuronConfig
+
+VOCAB = 301  # odd, and wider than one block of the draw
+PAD = 0
+
+_LLAMA_LIKE = {
+    "hidden_size": 48,
+    "intermediate_size": 70,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 3,
+    "head_dim": 8,
+    "max_position_embeddings": 256,
+}
+_WINDOWED = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}
+FAMILIES = {
+    "llama": _LLAMA_LIKE,
+    "granite": _LLAMA_LIKE | {"attention_multiplier": 0.3, "embedding_multiplier": 2.0, "logits_scaling": 0.5},
+    "mistral": _LLAMA_LIKE | {"sliding_window": 8},
+    "qwen2": _LLAMA_LIKE | _WINDOWED,
+    "qwen3": _LLAMA_LIKE | _WINDOWED | {"head_dim": 16},
+    "smollm3": _LLAMA_LIKE | {"no_rope_layer_interval": 2},
+    "gpt2": {"n_embd": 48, "n_layer": 2, "n_head": 3, "n_positions": 256, "scale_attn_by_inverse_layer_idx": True},
+}
+
+
+def build_model(family="llama", seed=0, **overrides):
+    """Weights are large enough that attention is sharp, so one wrong position changes the tokens."""
+    ids = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
+    config = AutoConfig.for_model(family, **{"vocab_size": VOCAB, **ids, **FAMILIES[family], **overrides})
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        is_scale = parameter.ndim == 1 and name.endswith("weight")
+        parameter.data = 1 + 0.2 * noise if is_scale else 0.25 * noise
+    return model.requires_grad_(False)
+
+
+@functools.cache
+def tiny_model(family="llama", seed=0):
+    """Shared between tests: do not change it."""
+    return build_model(family, seed)
+
+
+def neuron_config(**fields):
+    defaults = {"batch_size": 4, "sequence_length": 64, "torch_dtype": "float32", "on_device_sampling": True}
+    return NxDNeuronConfig(**defaults | fields)
+
+
+def compile_model(model, backend="eager", **fields):
+    return NeuronModelForCausalLM.from_model(model, neuron_config(**fields), backend=backend)
+
+
+@functools.cache
+def compiled(family="llama", backend="eager", **fields):
+    """Shared between tests, which also shows that no call leaves anything behind."""
+    return compile_model(tiny_model(family), backend, **fields)
+
+
+def make_prompts(*lengths, seed=0, vocab=VOCAB):
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randint(1, vocab, (length,), generator=generator).tolist() for length in lengths]
+
+
+def pad(prompts, side="left", pad_id=PAD):
+    width = max(map(len, prompts))
+
+    def fill(row, value):
+        pads = [value] * (width - len(row))
+        return pads + row if side == "left" else row + pads
+
+    return {
+        "input_ids": torch.tensor([fill(prompt, pad_id) for prompt in prompts]),
+        "attention_mask": torch.tensor([fill([1] * len(prompt), 0) for prompt in prompts]),
+    }
+
+
+def reference(model, prompts, **options):
+    """transformers' new tokens, one unpadded prompt at a time."""
+    options = {"pad_token_id": PAD} | options
+    return [model.generate(**pad([prompt]), **options)[0, len(prompt) :].tolist() for prompt in prompts]
+
+
+def run(model, prompts, side="left", **options):
+    """Our output, with `answers`: each row's new tokens without the padding after its end."""
+    inputs = pad(prompts, side)
+    output = model.generate(**inputs, **{"pad_token_id": -1, "return_dict_in_generate": True} | options)
+    width = inputs["input_ids"].shape[1]
+    assert output.sequences[:, :width].unique(dim=0).equal(inputs["input_ids"].unique(dim=0))
+    output.answers = [[token for token in row if token != -1] for row in output.sequences[:, width:].tolist()]
+    return output
+
+
+def answers(model, prompts, side="left", **options):
+    return run(model, prompts, side, **options).answers
+
+
+@functools.cache
+def tiny_tokenizer():
+    """Byte-level, with two-letter tokens above the bytes, and a chat template."""
+    pairs = [(a, b) for a in "abcdefg" for b in "abcdefg"][: VOCAB - 257]
+    tokens = ["<pad>", *sorted(pre_tokenizers.ByteLevel.alphabet()), *(a + b for a, b in pairs)]
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, pairs))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    template = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}a:"
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        pad_token="<pad>",
+        chat_template=template,
+        model_input_names=["input_ids", "attention_mask"],
+    )
+
+
+class Recorder:
+    """A streamer that keeps what it is given."""
+
+    def __init__(self):
+        self.puts, self.ends = [], 0
+
+    def put(self, value):
+        self.puts.append(value.clone())
+
+    def end(self):
+        self.ends += 1
+
+    @property
+    def tokens(self):
+        """(batch, steps), without the prompt."""
+        return torch.stack(self.puts[1:], 1)
