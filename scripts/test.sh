@@ -28,7 +28,7 @@ current)
     .venv/bin/pytest -n auto --maxprocesses 4 -m "not xla and not neuron" "$@"
     ;;
 xla)
-    make_environment .venv-xla test,xla "transformers==4.57.*"
+    make_environment .venv-xla test,xla,optimum "transformers==4.57.*"
     .venv-xla/bin/pytest -n auto --maxprocesses 4 -m "not neuron" "$@"
     ;;
 all)

@@ -6,6 +6,8 @@ import torch
 import transformers
 from hypothesis import settings
 
+from tests.standin import Machine
+
 os.environ.setdefault("PJRT_DEVICE", "CPU")
 os.environ["NXD_GENERATION_CACHE"] = str(Path(__file__).parents[1] / ".pytest_cache" / "nxd_generation")
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -30,3 +32,11 @@ def pytest_runtest_makereport():
     if report.skipped:
         report.outcome, report.longrepr = "failed", f"Tests may not skip: {report.longrepr}"
     return report
+
+
+@pytest.fixture
+def machine(tmp_path_factory, monkeypatch):
+    """A host with no Neuron device and no SDK, until the test adds them."""
+    made = Machine(tmp_path_factory.mktemp("machine"), monkeypatch)
+    yield made
+    made.close()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from nxd_generation.cli.arguments import build_parser
+from nxd_generation.cli.arguments import parse_arguments
 from nxd_generation.cli.main import main
 from nxd_generation.modeling.families import FAMILIES
 
@@ -39,7 +39,7 @@ def test_commands_that_need_a_chip_or_minutes_parse():
     """Those are the ones in `bash` blocks."""
     for page in PAGES:
         for arguments in commands(page, "bash"):
-            assert build_parser("nxd-generation").parse_args(arguments).command == arguments[0]
+            assert parse_arguments(arguments).command == arguments[0]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -51,3 +51,9 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_the_supported_architectures():
     listed = re.search(r"- Architectures: (.*?), from safetensors", PAGES[0].read_text())[1]
     assert {name.lower().replace("-", "") for name in re.split(", | and ", listed)} == set(FAMILIES)
+
+
+def test_the_manual_workflow_passes_flags_that_exist():
+    workflow = (ROOT / ".github/workflows/neuron-compile.yml").read_text()
+    command = re.sub(r"\$\{\{.*?\}\}", "inf2", workflow[workflow.index("nxd-generation check") :])
+    assert parse_arguments(command.split()[1:]).compile

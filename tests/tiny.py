@@ -137,3 +137,12 @@ class Recorder:
     def tokens(self):
         """(batch, steps), without the prompt."""
         return torch.stack(self.puts[1:], 1)
+
+
+def _llama_3(hidden_size, intermediate_size, layers, heads):
+    sizes = {"hidden_size": hidden_size, "intermediate_size": intermediate_size, "num_hidden_layers": layers}
+    shared = {"vocab_size": 128256, "num_key_value_heads": 8, "max_position_embeddings": 131072}
+    return AutoConfig.for_model("llama", num_attention_heads=heads, dtype="bfloat16", **sizes, **shared)
+
+
+LLAMA_8B, LLAMA_70B = _llama_3(4096, 14336, 32, 32), _llama_3(8192, 28672, 80, 64)

@@ -7,9 +7,17 @@ if TYPE_CHECKING:
     from .config import NxDNeuronConfig
     from .generation.mixin import NxDGenerationMixin
     from .generation.model import NeuronModelForCausalLM
+    from .generation.optimum import from_optimum
     from .sampling.sampler import Sampler, prepare_sampling_params
 
-__all__ = ["NeuronModelForCausalLM", "NxDGenerationMixin", "NxDNeuronConfig", "Sampler", "prepare_sampling_params"]
+__all__ = [
+    "NeuronModelForCausalLM",
+    "NxDGenerationMixin",
+    "NxDNeuronConfig",
+    "Sampler",
+    "from_optimum",
+    "prepare_sampling_params",
+]
 
 # Imported on first use, so that the command's --help does not wait for torch.
 _MODULES = {
@@ -17,6 +25,7 @@ _MODULES = {
     "NxDGenerationMixin": ".generation.mixin",
     "NxDNeuronConfig": ".config",
     "Sampler": ".sampling.sampler",
+    "from_optimum": ".generation.optimum",
     "prepare_sampling_params": ".sampling.sampler",
 }
 

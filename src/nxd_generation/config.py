@@ -43,6 +43,17 @@ _REFUSED = {
     "glu_mlp": "the checkpoint decides the kind of MLP",
 }
 
+# In optimum-neuron's own configs, these describe its graphs and files and say nothing about the model.
+_OPTIMUM_ONLY = (
+    "_serialized_key",
+    "optimum_neuron_version",
+    "neuronxcc_version",
+    "fused_qkv",
+    "n_active_tokens",
+    "capacity_factor",
+    "glu_mlp",
+)
+
 
 class _Followed(int):
     """A value copied from another field. The mark lets `dataclasses.replace` copy it afresh."""
@@ -73,6 +84,8 @@ class NxDNeuronConfig:
     prefill_buckets: Sequence[int] | None = None
     cache_buckets: Sequence[int] | None = None
     batch_buckets: Sequence[int] | None = None
+    compiler_args: str | None = None
+    optimize_weight_layout: bool | None = None
 
     max_batch_size: int | None = None
     n_active_tokens: int | None = None
@@ -95,7 +108,11 @@ class NxDNeuronConfig:
         for name in ("on_device_sampling", "output_logits", "continuous_batching"):
             check_choice(name, getattr(self, name), (True, False))
         check_choice("padding_side", self.padding_side, ("left", "right"))
-        check_choice("target", self.target, (None, *TARGETS))
+        check_choice("optimize_weight_layout", self.optimize_weight_layout, (None, True, False))
+        if self.target is not None:
+            check_choice("target", str(self.target).split(".")[0], TARGETS)
+        if not isinstance(self.compiler_args, str | None):
+            raise ValueError(f"`compiler_args` must be one string of flags; got {self.compiler_args!r}.")
         check_integer("max_context_length", self.max_context_length, 1, self.sequence_length)
         if self.speculation_length:
             check_integer("speculation_length", self.speculation_length, 2, self.sequence_length - 1)
@@ -134,11 +151,24 @@ class NxDNeuronConfig:
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "NxDNeuronConfig":
+        if "_serialized_key" in values:
+            values = {name: value for name, value in values.items() if name not in _OPTIMUM_ONLY}
+            # It writes out the fields that follow others.
+            values |= {name: None for name, other in _FOLLOWERS.items() if values.get(name) == values.get(other)}
         known = [field.name for field in fields(cls)]
         for name in values:
             if name not in known:
                 raise ValueError(f"`{name}` is not a field of NxDNeuronConfig.{suggest(name, known)}")
         return cls(**values)
+
+    @classmethod
+    def convert(cls, config: Any) -> "NxDNeuronConfig":
+        """`config` itself, or the equivalent of optimum-neuron's class of the same name."""
+        if isinstance(config, cls):
+            return config
+        if type(config).__name__ != cls.__name__:
+            raise TypeError(f"`neuron_config` must be a NxDNeuronConfig; got {type(config).__name__}.")
+        return cls.from_dict({"_serialized_key": cls.__name__, **vars(config)})
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         Path(folder).mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,6 @@
 """The operations that a back end may replace. The defaults are plain PyTorch in the shape that Neuron needs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -29,6 +29,11 @@ class Placement(NamedTuple):
 def constant(value: float, like: Tensor) -> Tensor:
     """A 0-d tensor of `like`'s type. torch-xla lowers a Python float in a comparison to float64."""
     return torch.full((), value, dtype=like.dtype, device=like.device)
+
+
+def zeros(shape: Sequence[int], like: Tensor) -> Tensor:
+    """float32 zeros on `like`'s device. Unlike `new_zeros`, they are a constant of the graph."""
+    return torch.zeros(tuple(shape), dtype=torch.float32, device=like.device)
 
 
 def fill(x: Tensor, keep: Tensor, value: float = 0.0) -> Tensor:

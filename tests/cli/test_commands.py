@@ -62,7 +62,7 @@ def test_bench_reports_both_sides(command, checkpoint):
     ("arguments", "message"),
     [
         ("generate /no/such/model -p x", "no folder /no/such/model"),
-        ("generate -p x", "Name one model"),
+        ("generate -p x", "takes MODEL"),
         ("generate {model} -p x --top_p 7", "`top_p`"),
         ("generate {model} -p x --batch_size 0", "`batch_size`"),
         ("generate {model} -p x --sequence_length 4", "no room"),
@@ -71,6 +71,9 @@ def test_bench_reports_both_sides(command, checkpoint):
         ("generate {model} -p x --temprature 1", "--temprature"),
         ("export {model} {model}", "holds another model"),
         ("export {model} --auto_cast all out", "--auto_cast"),
+        ("export {model}", "takes MODEL and OUTPUT"),
+        ("export {model} --batch_size 0 out", "`batch_size`"),
+        ("generate {model} -p \udcff", "UTF-8"),
         ("bench {model} --runs 0", "--runs"),
     ],
 )

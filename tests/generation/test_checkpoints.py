@@ -52,3 +52,11 @@ def test_a_saved_checkpoint_chats_offline(tmp_path, monkeypatch):
     )
     output = model.generate(**inputs, stop_strings="Paris", return_dict_in_generate=True)
     assert model.tokenizer.decode(output.sequences[0]).endswith("Paris") and output.finish_reasons == ["stop"]
+
+
+@pytest.mark.xla
+def test_xla_gives_the_reference_tokens():
+    prompts, tokens = expected(SMOL)
+    config = NeuronModelForCausalLM.get_neuron_config(SMOL, batch_size=2, sequence_length=40, torch_dtype="float32")
+    model = NeuronModelForCausalLM.from_pretrained(SMOL, config, backend="xla")
+    assert answers(model, prompts[2:4], max_length=40, eos_token_id=None) == tokens[2:4]

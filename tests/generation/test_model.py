@@ -67,3 +67,71 @@ def test_missing_models_and_stray_arguments_are_named(tmp_path):
         load(tmp_path, backend="eager")
     with pytest.raises(TypeError, match="`batch_size` is not an argument.*NxDNeuronConfig"):
         load(tmp_path, backend="eager", batch_size=2)
+
+
+def test_rounding_the_weights_is_said_aloud(caplog):
+    compile_model(build_model().bfloat16(), torch_dtype="bfloat16")
+    assert not caplog.records
+    compile_model(tiny_model(), torch_dtype="bfloat16")
+    assert "Rounding the weights to bfloat16" in caplog.text
+
+
+def test_a_stored_head_outranks_a_config_that_says_tied(tmp_path):
+    model = build_model()
+    model.save_pretrained(tmp_path)
+    model.config.tie_word_embeddings = True
+    model.config.save_pretrained(tmp_path)
+    ours = NeuronModelForCausalLM.from_pretrained(tmp_path, neuron_config(), "eager")
+    assert answers(ours, PROMPTS) == reference(tiny_model(), PROMPTS)
+
+
+def test_weights_that_the_config_has_no_place_for_are_named(tmp_path, caplog):
+    model = build_model()
+    model.config.num_hidden_layers = 1
+    with pytest.raises(ValueError, match="does not describe: model.layers.1"):
+        compile_model(model)
+    model.save_pretrained(tmp_path)
+    NeuronModelForCausalLM.from_pretrained(tmp_path, backend="eager")
+    assert "not used: model.layers.1" in caplog.text
+
+
+def test_a_model_changed_after_from_model_is_not_saved(tmp_path):
+    model = build_model()
+    ours = compile_model(model)
+    model.lm_head.weight.mul_(2)
+    with pytest.raises(ValueError, match="`lm_head.weight` has changed"):
+        ours.save_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("on_device_sampling", [True, False])
+@pytest.mark.parametrize("backend", ["eager", "cpu"])
+def test_nan_logits_raise_and_do_not_spoil_the_next_call(backend, on_device_sampling):
+    model = build_model()
+    model.model.embed_tokens.weight[300] = torch.inf
+    ours = compile_model(model, backend, on_device_sampling=on_device_sampling, batch_size=2)
+    for do_sample in (False, True):
+        with pytest.raises(RuntimeError, match="logits are NaN"):
+            answers(ours, [[5] * 20 + [300], [1]], do_sample=do_sample)
+        assert answers(ours, PROMPTS, max_new_tokens=4) == reference(tiny_model(), PROMPTS, max_new_tokens=4)
+
+
+def test_it_cannot_be_cast_moved_or_copied():
+    model = compile_model(tiny_model())
+    assert model.to("cpu").float() is model and model.dtype == torch.float32
+    for change in (model.half, lambda: model.to("meta")):
+        with pytest.raises(ValueError, match="cannot be moved or cast"):
+            change()
+    with pytest.raises(TypeError, match="save_pretrained"):
+        copy.deepcopy(model)
+
+
+@pytest.mark.parametrize("on_device_sampling", [True, False])
+def test_torchs_default_dtype_does_not_matter(on_device_sampling):
+    options = {"do_sample": True, "seed": 1, "top_p": 0.8, "repetition_penalty": 1.2}
+    expected = answers(compile_model(tiny_model()), PROMPTS, **options)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        ours = answers(compile_model(tiny_model(), "cpu", on_device_sampling=on_device_sampling), PROMPTS, **options)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert ours == expected

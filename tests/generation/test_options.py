@@ -39,6 +39,7 @@ def test_every_option_of_the_installed_transformers_is_honoured_or_refused():
         {"eos_token_id": "</s>"},
         {"eos_token_id": 301},
         {"seed": [1, 2, 3]},
+        {"suppress_tokens": [301]},
         {"seed": 0.5},
         {"do_sample": "no"},
         {"stop_strings": ["x"]},
@@ -91,3 +92,10 @@ def test_a_refused_default_says_where_it_comes_from():
     with pytest.raises(ValueError, match="model's generation config; pass `num_beams=None`"):
         run(model, PROMPTS)
     assert len(answers(model, PROMPTS, num_beams=None)[0]) == 20
+
+
+def test_a_misspelt_default_is_reported_and_the_config_may_come_second():
+    model = compile_model(tiny_model())
+    model.generation_config.temprature = 0.1
+    with pytest.warns(UserWarning, match="`temprature`.*Did you mean `temperature`"):
+        assert model.generate(torch.tensor([[1]]), GenerationConfig(max_new_tokens=2)).shape == (1, 3)

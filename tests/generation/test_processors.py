@@ -50,7 +50,7 @@ def test_sampling_options_give_transformers_scores(options):
 
 
 def test_invalid_scores_are_reported():
-    with pytest.raises(ValueError, match="No token can be sampled"):
+    with pytest.raises(ValueError, match="No token can be chosen"):
         run(compiled(), PROMPTS, do_sample=True, suppress_tokens=list(range(301)))
 
 

@@ -1,3 +1,4 @@
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -132,3 +133,12 @@ def test_saving_after_the_source_has_gone_says_so(folder):
     shutil.rmtree(folder)
     with pytest.raises(FileNotFoundError, match="moved or changed"):
         model.save_pretrained(folder.with_name("copy"))
+
+
+def test_the_users_own_tokenizer_stays_and_weights_are_as_readable_as_the_rest(folder, tmp_path, caplog):
+    tokenizer = copy.deepcopy(tiny_tokenizer())
+    tokenizer.chat_template = "mine"
+    tokenizer.save_pretrained(tmp_path / "new")
+    load(folder).save_pretrained(tmp_path / "new")
+    assert "Keeping the tokenizer" in caplog.text and load(tmp_path / "new").tokenizer.chat_template == "mine"
+    assert (folder / "model.safetensors").stat().st_mode == (folder / "config.json").stat().st_mode

@@ -60,3 +60,17 @@ def test_output_logits_gives_both():
 def test_bad_arguments_are_named(changes, message):
     with pytest.raises(ValueError, match=message):
         compiled()(**{"input_ids": torch.tensor([[1, 2]]), "position_ids": torch.tensor([[0, 1]])} | changes)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_it_takes_its_own_prepared_inputs_on_either_side(side):
+    model, prompts = compiled(), make_prompts(1, 2, 5)
+    tokens = model(**model.prepare_inputs_for_prefill(**pad(prompts, side)))
+    rows = [[*prompt, token] for prompt, token in zip(prompts, tokens.tolist(), strict=True)]
+    second = model(**model.prepare_inputs_for_decode(**pad(rows, side)))
+    assert torch.stack([tokens, second], 1).tolist() == reference(tiny_model(), prompts, max_new_tokens=2)
+
+
+def test_pads_on_the_wrong_side_are_refused():
+    with pytest.raises(ValueError, match="attention_mask"):
+        compiled()(torch.tensor([[0, 0, 5, 6]]), torch.tensor([[0, 0, 0, 1]]))

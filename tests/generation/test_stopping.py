@@ -1,5 +1,6 @@
 import pytest
 import torch
+from transformers import MaxLengthCriteria
 
 from tests.tiny import answers, compiled, make_prompts, pad, reference, run, tiny_model, tiny_tokenizer
 
@@ -60,3 +61,8 @@ def test_max_time():
 def test_special_tokens_may_be_tensors():
     ours = answers(compiled(), PROMPTS[:1], max_new_tokens=12, eos_token_id=torch.tensor(GREEDY[0][0]))
     assert ours == [GREEDY[0][:1]]
+
+
+def test_a_users_length_criterion_replaces_the_default_budget():
+    options = {"stopping_criteria": [MaxLengthCriteria(40)]}
+    assert answers(compiled(), PROMPTS[:1], **options) == reference(tiny_model(), PROMPTS[:1], max_length=40)

@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import GenerationConfig
 
-from nxd_generation import NxDNeuronConfig
+from nxd_generation import NxDGenerationMixin, NxDNeuronConfig
 from tests.distributions import continuations, fit
 from tests.subclasses import Appending, Slotted
 from tests.tiny import answers, build_model, compiled, make_prompts, pad, reference, run, tiny_model
@@ -120,3 +120,23 @@ def test_the_example_class_gives_each_row_its_solo_answer():
     model = example["OneLayerModel"](NxDNeuronConfig(batch_size=3, sequence_length=32))
     prompts = make_prompts(1, 9, 4, vocab=100)
     assert answers(model, prompts, max_new_tokens=9) == [answers(model, [p], max_new_tokens=9)[0] for p in prompts]
+
+
+@pytest.mark.parametrize("bases", [(NxDGenerationMixin,), (NxDGenerationMixin, torch.nn.Module)])
+def test_a_subclass_may_pass_its_config_up_set_its_device_and_return_a_dict(bases):
+    class Own(*bases):
+        def __init__(self, config):
+            super().__init__(config)
+            self.neuron_config, self.device = NxDNeuronConfig(), torch.device("cpu")
+
+        def forward(self, input_ids):
+            return {"logits": torch.nn.functional.one_hot(input_ids + 1, self.config.vocab_size).float()}
+
+    assert answers(Own(tiny_model().config), [[3, 7]], max_new_tokens=3) == [[8, 9, 10]]
+
+
+def test_two_float_outputs_are_not_guessed_between():
+    model = Slotted(tiny_model())
+    model.present = lambda logits, params: (logits[..., :48], logits)
+    with pytest.raises(TypeError, match="several float tensors"):
+        run(model, PROMPTS)

@@ -1,7 +1,7 @@
 """What every back end offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ..config import NxDNeuronConfig
+from ..graphs.blueprint import Blueprint
 from ..graphs.inputs import GraphInputs
-from ..graphs.module import Blueprint
 from ..graphs.shapes import Buckets, GraphShape, few_buckets, plan_graphs
 
 
@@ -19,6 +19,7 @@ class Backend(ABC):
 
     def __init__(self, blueprint: Blueprint) -> None:
         self.blueprint, self.config = blueprint, blueprint.config
+        self.target = self.config.target  # the instance that the model has to fit, if any
         self.shapes = plan_graphs(self.config, self.default_buckets(self.config))
 
     @staticmethod
@@ -29,6 +30,9 @@ class Backend(ABC):
     def dtype(self) -> torch.dtype:
         """That of the arithmetic and the cache."""
         return self.config.torch_dtype
+
+    def check_host(self) -> None:  # noqa: B027
+        """Raise, before any long work, if the model could not be loaded here."""
 
     def compile(self, saved: Path | None = None) -> None:  # noqa: B027
         """The work that needs neither the weights nor the device. `saved` is a folder that `save` wrote to."""
@@ -48,9 +52,17 @@ class Backend(ABC):
     def fetch(self, output: Any, is_sharded: bool) -> Tensor:
         """A host copy of one output. A sharded one is joined along its last dimension."""
 
+    @abstractmethod
+    def clear_state(self) -> None:
+        """Zero the cache. Stale entries are masked, which hides everything but a NaN."""
+
     def agree(self, value: Any) -> Any:
         """The first process's `value`, where several run in step and must decide alike."""
         return value
+
+    def on_first_rank(self, action: Callable[[], None]) -> None:
+        """Run `action` once, however many processes run in step. All of them wait for it and see its error."""
+        action()
 
     def example_inputs(self, shape: GraphShape) -> tuple[Tensor, ...]:
         return GraphInputs.idle(shape).tensors(self.blueprint.has_sampler)

@@ -1,6 +1,7 @@
 """The graphs as ordinary PyTorch calls: ready at once, with no compiler."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,8 +9,8 @@ from torch import Tensor
 from ..config import NxDNeuronConfig
 from ..graphs.module import Graphs
 from ..graphs.shapes import Buckets, GraphShape, fine_buckets
-from ..ops import HostOps
 from .base import Backend
+from .distributed import GlooOps, all_gather, broadcast, count_processes, join_ranks
 
 
 class EagerBackend(Backend):
@@ -19,8 +20,18 @@ class EagerBackend(Backend):
     def default_buckets(config: NxDNeuronConfig) -> Buckets:
         return fine_buckets(config)
 
+    @property
+    def rank(self) -> int:
+        """The first use joins the other processes."""
+        return join_ranks(self.config.tp_degree)
+
+    def check_host(self) -> None:
+        join_ranks(self.config.tp_degree)
+
     def load(self) -> None:
-        self._graphs = Graphs(self.blueprint, HostOps(), self.dtype).load(self.blueprint)
+        self._graphs = Graphs(self.blueprint, GlooOps(self.config.tp_degree), self.dtype, self.rank).load(
+            self.blueprint
+        )
 
     def run(self, shape: GraphShape, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         self._graphs.shape = shape
@@ -28,4 +39,24 @@ class EagerBackend(Backend):
             return self._graphs(*inputs)
 
     def fetch(self, output: Tensor, is_sharded: bool) -> Tensor:
-        return output.clone()
+        return all_gather(output) if is_sharded and self.config.tp_degree > 1 else output.clone()
+
+    def clear_state(self) -> None:
+        for buffer in self._graphs.buffers():
+            buffer.zero_()
+
+    def agree(self, value: Any) -> Any:
+        self.check_host()
+        return broadcast(value) if self.config.tp_degree > 1 else value
+
+    def on_first_rank(self, action: Callable[[], None]) -> None:
+        if self.config.tp_degree == 1 or count_processes() == 1:  # one process can export for several
+            return action()
+        failure = None
+        try:
+            if self.rank == 0:
+                action()
+        except Exception as error:
+            failure = error
+        if failure := self.agree(failure):
+            raise failure

@@ -3,19 +3,27 @@
 import importlib
 
 from ..messages import check_choice, logger
+from ..planning.host import has_device
 from .base import Backend
+from .neuron.sdk import is_installed, sdk_versions
 
 _BACKENDS = {
+    "neuron": (".neuron.backend", "NeuronBackend"),
+    "xla": (".xla.backend", "XlaBackend"),
     "cpu": (".cpu.backend", "CpuBackend"),
     "eager": (".eager", "EagerBackend"),
-    "xla": (".xla.backend", "XlaBackend"),
 }
 
 
-def select_backend(name: str) -> type[Backend]:
+def select_backend(name: str, to_export: bool = False) -> type[Backend]:
+    """Exporting needs no chip, so there the SDK is enough for `auto` to choose Neuron."""
     check_choice("backend", name, ("auto", *_BACKENDS))
     if name == "auto":
-        name = "cpu"
-        logger.warning("No Neuron device found: using the `cpu` back end.")
+        name = "neuron" if has_device() or (to_export and is_installed()) else "cpu"
+        logger.warning(
+            "%s: using the `%s` back end.", "Neuron found" if name == "neuron" else "No Neuron device found", name
+        )
+    if name == "neuron":
+        sdk_versions()  # before any download
     module, backend = _BACKENDS[name]
     return getattr(importlib.import_module(module, __package__), backend)

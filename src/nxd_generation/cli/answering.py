@@ -1,43 +1,52 @@
 """What `generate` and `chat` share: one streamed answer."""
 
 from argparse import Namespace
+from functools import cached_property
 from typing import Any
 
 import torch
+from jinja2 import TemplateError
 from transformers import GenerationConfig, TextStreamer
 
-from ..generation import hub
+from ..generation.model import NeuronModelForCausalLM
 from ..generation.options import resolve_options
 from ..stats import Stats
 from .arguments import GENERATE_FLAGS
-from .loading import find_folder, given, load_model, model_id, neuron_config, say
+from .loading import given, load_model, neuron_config, open_source, say
 
 DEFAULT_NEW_TOKENS = 256
 
 
 class Answerer:
-    """Checks the flags and reads the tokenizer at once. The model loads at `start`, or for the first answer."""
+    """Checks the flags and reads the tokenizer at once. The model loads when it is first needed."""
 
     def __init__(self, args: Namespace) -> None:
         self.args, self.options = args, given(args, GENERATE_FLAGS)
         if self.options.keys() & {"temperature", "top_k", "top_p", "min_p", "seed"}:
             self.options.setdefault("do_sample", True)
         resolve_options(GenerationConfig(), None, self.options)
-        self.config = neuron_config(args)
-        self.tokenizer = hub.read_tokenizer(find_folder(args))
+        self.source = open_source(args)
+        self.config, self.tokenizer = neuron_config(args, self.source), self.source.tokenizer()
         if self.tokenizer is None:
-            raise ValueError(
-                f"{model_id(args)} has no tokenizer. Save one in its folder with `tokenizer.save_pretrained`."
-            )
+            raise ValueError(f"{args.model} has no tokenizer. Save one in its folder with `tokenizer.save_pretrained`.")
         self.preamble = [{"role": "system", "content": args.system}] if args.system is not None else []
-        self._model: Any = None
 
-    def start(self) -> None:
-        self._model = self._model or load_model(self.args, self.config)
+    @cached_property
+    def model(self) -> NeuronModelForCausalLM:
+        return load_model(self.args, self.source, self.config)
 
     def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
-        text = self.tokenizer.apply_chat_template(self.preamble + messages, add_generation_prompt=True, tokenize=False)
-        return self.tokenizer.encode(text, add_special_tokens=False)
+        messages = self.preamble + messages
+        try:
+            text = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        except TemplateError as error:
+            raise ValueError(f"The model's chat template failed: {error}") from None
+        return self.encode(text, add_special_tokens=False)
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        if any("\ud800" <= character <= "\udfff" for character in text):  # how Python keeps undecodable bytes
+            raise ValueError("The text is not valid UTF-8. Convert it, for example with iconv.")
+        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def answer(self, prompt: list[int]) -> str:
         """Stream the answer to standard output, and return it."""
@@ -47,14 +56,15 @@ class Answerer:
                 f"The prompt has {len(prompt)} tokens, which leaves no room in {self.config.sequence_length}. "
                 "Shorten it, or raise --sequence_length."
             )
-        self.start()
         input_ids = torch.tensor([prompt], dtype=torch.long)
-        output = self._model.generate(
+        options: dict[str, Any] = {"max_new_tokens": min(DEFAULT_NEW_TOKENS, room)} | self.options
+        output = self.model.generate(
             input_ids,
             torch.ones_like(input_ids),
             streamer=TextStreamer(self.tokenizer, skip_prompt=True, skip_special_tokens=True),
             return_dict_in_generate=True,
-            **{"max_new_tokens": min(DEFAULT_NEW_TOKENS, room)} | self.options,
+            num_return_sequences=1,
+            **options,
         )
         say(_summary(len(prompt), output.stats, output.finish_reasons[0]))
         return self.tokenizer.decode(output.sequences[0, len(prompt) :], skip_special_tokens=True)

@@ -1,9 +1,11 @@
 """Every subcommand's flags, spelt as optimum-cli spells them. Dashes work in place of underscores."""
 
 import argparse
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
-BACKENDS = ("auto", "xla", "cpu", "eager")
+PROGRAM = "nxd-generation"
+BACKENDS = ("auto", "neuron", "xla", "cpu", "eager")
 
 # Flags that are named after a field of NxDNeuronConfig.
 CONFIG_FLAGS: dict[str, dict[str, Any]] = {
@@ -15,6 +17,8 @@ CONFIG_FLAGS: dict[str, dict[str, Any]] = {
     "prefill_buckets": {"type": int, "nargs": "+", "metavar": "N", "help": "widths of the prefill graphs"},
     "cache_buckets": {"type": int, "nargs": "+", "metavar": "N", "help": "cache lengths that graphs read"},
     "batch_buckets": {"type": int, "nargs": "+", "metavar": "N", "help": "row counts of the decode graphs"},
+    "compiler_args": {"metavar": "FLAGS", "help": "more flags for neuronx-cc, written --compiler_args='...'"},
+    "optimize_weight_layout": {"action": argparse.BooleanOptionalAction, "help": "default: yes, except on Trn2"},
 }
 # Flags that are named after an option of generate().
 GENERATE_FLAGS: dict[str, dict[str, Any]] = {
@@ -40,17 +44,31 @@ def _flag(parser: Any, name: str, *aliases: str, **settings: Any) -> None:
     parser.add_argument(*spellings, **settings)
 
 
-def _command(commands: Any, name: str, summary: str) -> argparse.ArgumentParser:
+def _command(commands: Any, name: str, summary: str, paths: str = "MODEL") -> argparse.ArgumentParser:
     """A subcommand that takes a model, and the flags that say how to compile it."""
-    parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    parser = commands.add_parser(
+        name, help=summary, description=summary, usage=f"%(prog)s [flags] {paths}", allow_abbrev=False
+    )
     about = "a checkpoint or a saved model: a folder, or a name on the Hugging Face Hub"
-    parser.add_argument("model_argument", nargs="?", metavar="MODEL", help=about)
+    parser.add_argument(
+        "paths", nargs="*", metavar=paths, help=about if paths == "MODEL" else f"{about}; then the folder to save in"
+    )
     parser.add_argument("-m", "--model", help="another way to give MODEL")
     parser.add_argument("--debug", action="store_true", help="show the traceback of an error")
     group = parser.add_argument_group("compiling")
     _flag(group, "backend", choices=BACKENDS, default="auto", help="default: Neuron if there is a device, else cpu")
-    _flag(group, "instance_type", dest="target", metavar="TYPE", help="inf2, trn1, trn1n or trn2")
-    _flag(group, "tensor_parallel_size", "--num_cores", dest="tp_degree", type=int, metavar="N", help="default: 1")
+    _flag(
+        group, "instance_type", dest="target", metavar="TYPE", help="inf2, trn1 or trn2, or a type such as inf2.xlarge"
+    )
+    _flag(
+        group,
+        "tensor_parallel_size",
+        "--num_cores",
+        dest="tp_degree",
+        type=int,
+        metavar="N",
+        help="default: all NeuronCores, or 1",
+    )
     for flag, settings in CONFIG_FLAGS.items():
         _flag(group, flag, **settings)
     _flag(group, "revision", help="a branch, tag or commit on the Hub")
@@ -65,12 +83,11 @@ def _add_generation_flags(parser: argparse.ArgumentParser) -> None:
         _flag(group, flag, **settings)
 
 
-def build_parser(program: str) -> argparse.ArgumentParser:
-    parser = _Parser(prog=program, description="Language models on static graphs, for AWS Neuron and for CPUs.")
+def _build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog=PROGRAM, description="Language models on static graphs, for AWS Neuron and for CPUs.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    export = _command(commands, "export", "Compile a model and save it.")
-    export.add_argument("output", metavar="OUTPUT", help="the folder to save in")
+    export = _command(commands, "export", "Compile a model and save it.", "MODEL OUTPUT")
     export.add_argument("--task", choices=("auto", "text-generation"), help="as in optimum-cli; both mean the same")
 
     generate = _command(commands, "generate", "Stream the answer to one prompt.")
@@ -80,6 +97,16 @@ def build_parser(program: str) -> argparse.ArgumentParser:
 
     _add_generation_flags(_command(commands, "chat", "Talk to a model. /clear starts again, and Ctrl-D leaves."))
 
+    plan = _command(commands, "plan", "Say whether a model fits an instance, from its config alone.")
+    _flag(plan, "json", action="store_true", help="print JSON in place of text")
+
+    check = _command(commands, "check", "Check every graph against the Neuron compiler's known rules. Needs no chip.")
+    _flag(check, "compile", action="store_true", help="also run the real compiler, which needs the Neuron SDK")
+
+    verify = _command(commands, "verify", "Compare a compiled model with transformers, and print a report.")
+    _flag(verify, "new_tokens", type=int, default=16, metavar="N", help="for each prompt (default: 16)")
+    _flag(verify, "max_length", type=int, default=1100, metavar="N", help="the longest sequence (default: 1100)")
+
     bench = _command(commands, "bench", "Measure speed and memory, beside transformers in float32.")
     _flag(bench, "prompt_length", type=int, default=128, metavar="N", help="default: 128")
     _flag(bench, "new_tokens", type=int, default=64, metavar="N", help="default: 64")
@@ -87,3 +114,17 @@ def build_parser(program: str) -> argparse.ArgumentParser:
     _flag(bench, "baseline", action=argparse.BooleanOptionalAction, default=True, help="run transformers too")
     _flag(bench, "json", action="store_true", help="print JSON in place of a table")
     return parser
+
+
+def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _build_parser()
+    # argparse takes positional arguments in one run, so those after a flag come back as unknown.
+    args, rest = parser.parse_known_args(argv)
+    if any(word.startswith("-") for word in rest):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    paths = [args.model] * (args.model is not None) + args.paths + rest
+    wanted = ["model", "output"] if args.command == "export" else ["model"]
+    if len(paths) != len(wanted):
+        parser.error(f"{args.command} takes {' and '.join(map(str.upper, wanted))}; got {paths}")
+    vars(args).update(zip(wanted, paths, strict=True))
+    return args

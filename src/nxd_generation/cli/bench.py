@@ -15,7 +15,7 @@ from torch import Tensor
 from ..graphs.module import Graphs
 from ..messages import check_integer, progress
 from ..ops import Ops
-from .loading import find_folder, load_model, model_id, neuron_config
+from .loading import load_model, neuron_config, open_source
 
 MIB = 2**20
 
@@ -48,9 +48,8 @@ def peak_memory() -> int:
 
 def _memory(model: Any, after_imports: int) -> dict[str, float]:
     backend = model._runner.backend
-    graphs = Graphs(backend.blueprint, Ops(), backend.dtype)
-    weights = sum(parameter.numel() for parameter in graphs.parameters()) * backend.config.torch_dtype.itemsize
-    cache = sum(buffer.nbytes for buffer in graphs.buffers())
+    graphs = Graphs(backend.blueprint, Ops(backend.config.tp_degree), backend.dtype)
+    weights, cache = graphs.weight_bytes(), graphs.state_bytes()
     peak = peak_memory() - after_imports
     return {
         "weights_mib": weights / MIB,
@@ -64,17 +63,18 @@ def run(args: Namespace) -> None:
     for name, low in (("prompt_length", 1), ("new_tokens", 2), ("runs", 1)):
         check_integer(f"--{name}", getattr(args, name), low)
     after_imports, length = peak_memory(), args.prompt_length + args.new_tokens
-    config = neuron_config(args, sequence_length=length)
+    source = open_source(args)
+    config = neuron_config(args, source, sequence_length=length)
     if config.sequence_length < length:
         raise ValueError(
             f"--prompt_length and --new_tokens come to {length}, above the {config.sequence_length} compiled."
         )
-    model = load_model(args, config)
+    model = load_model(args, source, config)
     shape = (config.batch_size, args.prompt_length)
     input_ids = torch.randint(model.config.vocab_size, shape, generator=torch.Generator().manual_seed(0))
     _rates(model, input_ids, args.new_tokens)
     report: dict[str, Any] = {
-        "model": model_id(args),
+        "model": args.model,
         "backend": model.backend,
         "threads": torch.get_num_threads(),
         "batch_size": config.batch_size,
@@ -85,9 +85,7 @@ def run(args: Namespace) -> None:
     contenders = {"nxd_generation": model}
     if args.baseline:
         transformers.logging.disable_progress_bar()
-        baseline = transformers.AutoModelForCausalLM.from_pretrained(
-            find_folder(args, weights=True), dtype=torch.float32
-        )
+        baseline = transformers.AutoModelForCausalLM.from_pretrained(source.weights_folder(), dtype=torch.float32)
         _rates(baseline, input_ids, 2)
         contenders["transformers float32"] = baseline
     runs = [

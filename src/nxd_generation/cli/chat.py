@@ -1,25 +1,26 @@
 """`nxd-generation chat`"""
 
+import contextlib
+import os
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
 
 from .answering import DEFAULT_NEW_TOKENS, Answerer
-from .loading import model_id, say
+from .loading import say
 
 
 def run(args: Namespace) -> None:
     answerer = Answerer(args)
     if not answerer.tokenizer.chat_template:
-        raise ValueError(f"{model_id(args)} has no chat template. Use `nxd-generation generate` to continue a text.")
-    answerer.start()
+        raise ValueError(f"{args.model} has no chat template. Use `nxd-generation generate` to continue a text.")
+    agree = answerer.model._runner.agree
     messages: list[dict[str, str]] = []
-    for line in _lines():
+    while (line := agree(_read_line() if os.environ.get("RANK", "0") == "0" else "")) != "/exit":
         if line == "/clear":
             messages = []
             continue
-        turn = _fit(answerer, [*messages, {"role": "user", "content": line}])
         try:
+            turn = _fit(answerer, [*messages, {"role": "user", "content": line}])
             messages = [*turn, {"role": "assistant", "content": answerer.answer(answerer.encode_chat(turn))}]
         except KeyboardInterrupt:
             say("[interrupted; that turn is forgotten]")
@@ -27,14 +28,17 @@ def run(args: Namespace) -> None:
             say(f"[{error}]")
 
 
-def _lines() -> Iterator[str]:
+def _read_line() -> str:
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401  # gives input() its editing keys
     while True:
         try:
-            line = input(">>> " if sys.stdin.isatty() else "").strip()
+            if line := input(">>> " if sys.stdin.isatty() else "").strip():
+                return line
         except EOFError:
-            return
-        if line:
-            yield line
+            return "/exit"
+        except KeyboardInterrupt:
+            say("\n[/exit or Ctrl-D leaves]")
 
 
 def _fit(answerer: Answerer, messages: list[dict[str, str]]) -> list[dict[str, str]]:

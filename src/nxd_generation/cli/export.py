@@ -4,16 +4,16 @@ import time
 from argparse import Namespace
 from pathlib import Path
 
+from ..backends.select import select_backend
 from ..generation.model import NeuronModelForCausalLM
 from ..generation.saved import check_destination
-from .loading import hub_options, model_id, neuron_config, say
+from .loading import neuron_config, open_source, say
 
 
 def run(args: Namespace) -> None:
     began = time.perf_counter()
     check_destination(Path(args.output).expanduser())
-    model = NeuronModelForCausalLM.export(
-        model_id(args), neuron_config(args), backend=args.backend, **hub_options(args)
-    )
+    backend, source = select_backend(args.backend, to_export=True), open_source(args)
+    model = NeuronModelForCausalLM(source, neuron_config(args, source), backend, load=False)
     model.save_pretrained(args.output)
     say(f"Saved {args.output} for `{model.backend}` in {time.perf_counter() - began:.1f} s.")

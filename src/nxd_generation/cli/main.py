@@ -1,21 +1,22 @@
 """Parses the command line and reports a user's mistake in one line."""
 
+import contextlib
 import importlib
+import io
 import os
 import sys
 import warnings
+from argparse import Namespace
 from collections.abc import Sequence
 
-from .arguments import build_parser
-
-PROGRAM = "nxd-generation"
+from .arguments import PROGRAM, parse_arguments
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = build_parser(PROGRAM).parse_args(argv)
+    args = parse_arguments(argv)
     warnings.formatwarning = lambda message, *_, **__: f"{PROGRAM}: warning: {message}\n"
     try:
-        return importlib.import_module(f".{args.command}", __package__).run(args) or 0
+        return _run(args) or 0
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return 130
@@ -23,8 +24,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (ValueError, OSError, ImportError, RuntimeError, MemoryError) as error:
+    except Exception as error:
         if args.debug:
             raise
-        print(f"{PROGRAM}: error: {' '.join(str(error).split())}", file=sys.stderr)
+        is_ours = isinstance(error, ValueError | OSError | ImportError | RuntimeError)
+        message = str(error) if is_ours else f"{type(error).__name__}: {error} (--debug shows where)"
+        print(f"{PROGRAM}: error: {' '.join(message.split())}", file=sys.stderr)
         return 2
+
+
+def _run(args: Namespace) -> int | None:
+    command = importlib.import_module(f".{args.command}", __package__)
+    if os.environ.get("LOCAL_RANK", "0") == "0":
+        return command.run(args)
+    # Under torchrun every rank computes the same, and the first speaks for all.
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        return command.run(args)

@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import MaxLengthCriteria
 
 from ..engine.engine import Engine
 from ..engine.request import Request
@@ -34,6 +35,10 @@ def run_call(runner: Runner, input_ids: Any, attention_mask: Any, options: Optio
     input_ids, mask = read_prompts(input_ids, attention_mask, options, runner)
     check_token_ids("eos_token_id", torch.tensor(options.eos_token_id), runner.vocab_size)
     left_padded = pad_left(input_ids, mask)
+    if options.max_new_tokens is None and options.max_length is None:
+        # As in transformers, the user's own length limit replaces the default budget.
+        limits = [each.max_length for each in hooks.stopping_criteria if isinstance(each, MaxLengthCriteria)]
+        options = replace(options, max_new_tokens=max(min(limits) - mask.shape[1], 1)) if limits else options
     lengths = mask.sum(1).tolist()
     requests = make_requests(left_padded, lengths, options, runner, hooks.tokenizer, hooks.prefix_allowed_tokens_fn)
     input_ids, left_padded = (

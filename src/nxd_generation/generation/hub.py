@@ -20,7 +20,7 @@ HUB_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_
 
 _SMALL_FILES = ["*.json", "merges.txt", "vocab.txt", "*.model", "*.jinja"]
 _WEIGHT_FILES = ["model*.safetensors", "*.nxd"]
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 
 
 def check_hub_options(options: dict[str, Any]) -> None:
@@ -34,7 +34,6 @@ def check_hub_options(options: dict[str, Any]) -> None:
 
 def find_folder(model_id: str | os.PathLike[str], weights: bool, **hub_options: Any) -> Path:
     """`model_id` is a folder or a name on the Hugging Face Hub."""
-    check_hub_options(hub_options)
     path = Path(model_id).expanduser()
     if path.is_dir():
         return path
@@ -70,7 +69,7 @@ def _no_progress_bars() -> Iterator[None]:
 
 
 def read_tokenizer(folder: Path) -> Any:
-    if not any((folder / name).is_file() for name in _TOKENIZER_FILES):
+    if not any((folder / name).is_file() for name in TOKENIZER_FILES):
         return None
     try:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -80,4 +79,10 @@ def read_tokenizer(folder: Path) -> Any:
 
 def read_defaults(folder: Path, config: PretrainedConfig) -> GenerationConfig:
     path = folder / "generation_config.json"
-    return GenerationConfig(**read_json(path)) if path.is_file() else GenerationConfig.from_model_config(config)
+    if not path.is_file():
+        return GenerationConfig.from_model_config(config)
+    values = read_json(path)
+    try:
+        return GenerationConfig(**values)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{path} holds a value that transformers refuses: {error}") from None

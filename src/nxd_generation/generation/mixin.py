@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import GenerationConfig, GenerationMixin, PretrainedConfig
 
 from ..runners.base import Runner
@@ -22,7 +22,17 @@ class NxDGenerationMixin(GenerationMixin):
 
     main_input_name = "input_ids"
     kv_cache_populated = False
+    device = torch.device("cpu")  # where inputs and outputs live, whatever runs the graphs
     neuron_config: Any
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """Optional. Takes the model's `config`, and hands all arguments on to a base class that has a use for them."""
+        if getattr(super().__init__, "__func__", nn.Module.__init__) is not nn.Module.__init__:
+            super().__init__(*args, **kwargs)
+            return
+        super().__init__()
+        if args or "config" in kwargs:
+            self.config = args[0] if args else kwargs["config"]
 
     def generate(
         self,
@@ -42,6 +52,12 @@ class NxDGenerationMixin(GenerationMixin):
         Returns the input as given followed by the new tokens, or with `return_dict_in_generate=True` an output that
         also has `finish_reasons` and `stats`. docs/generate.md lists the options.
         """
+        if streamer is not None and not (hasattr(streamer, "put") and hasattr(streamer, "end")):
+            raise TypeError(
+                f"`streamer` must have `put` and `end`, as TextStreamer does; got {type(streamer).__name__}."
+            )
+        if isinstance(attention_mask, GenerationConfig):  # transformers' own order of arguments
+            attention_mask, generation_config = None, attention_mask
         try:
             if getattr(self, "neuron_config", None) is None:
                 raise TypeError(f"{type(self).__name__} needs a `neuron_config` attribute, such as a NxDNeuronConfig.")
@@ -139,11 +155,6 @@ class NxDGenerationMixin(GenerationMixin):
     @classmethod
     def can_generate(cls) -> bool:
         return True
-
-    @property
-    def device(self) -> torch.device:
-        """Where inputs and outputs live, whatever runs the graphs."""
-        return torch.device("cpu")
 
 
 def read_generation_config(source: Any, config: Any, revision: str | None = None) -> GenerationConfig:

@@ -1,49 +1,49 @@
 """A transformers causal language model, compiled to static graphs."""
 
 import copy
-import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
 
 from ..backends.base import Backend
 from ..backends.select import select_backend
-from ..config import CONFIG_FILE, DTYPES, NxDNeuronConfig
-from ..graphs.module import Blueprint
+from ..config import NxDNeuronConfig
 from ..messages import logger
-from ..modeling.checkpoint import Checkpoint, FolderCheckpoint, ModelCheckpoint, read_config
-from ..modeling.families import check_model, family_of
 from ..runners.base import Runner
 from ..runners.graph import GraphRunner
 from . import hub, saved
 from .mixin import NxDGenerationMixin
 from .options import Options
 from .slots import forward_slots
+from .sources import FolderSource, MemorySource, ModelSource, default_config
 from .turns import exclusive
 
 ModelId = str | os.PathLike[str]
 
-DEFAULT_MAX_LENGTH = 4096
-
 
 class NeuronModelForCausalLM(NxDGenerationMixin, nn.Module):
-    """Make one with `from_pretrained`, `from_model` or `export`.
+    """Make one with `from_pretrained`, `from_model` or `export`; the constructor is internal.
 
     `tokenizer` is the checkpoint's, or None. It serves `stop_strings` and is saved with the model.
     """
 
-    def __init__(self, backend: Backend, generation_config: GenerationConfig, tokenizer: Any = None) -> None:
-        super().__init__()
-        self.config: PretrainedConfig = copy.deepcopy(backend.blueprint.checkpoint.config)
-        self.neuron_config: NxDNeuronConfig = backend.config
-        self.generation_config, self.tokenizer = generation_config, tokenizer
-        self._runner = GraphRunner(backend)
+    def __init__(self, source: ModelSource, neuron_config: Any, backend: type[Backend], load: bool) -> None:
+        super().__init__(copy.deepcopy(source.config))
+        self.generation_config, self.tokenizer = source.generation_config(), source.tokenizer()
+        self._runner = GraphRunner(source.compile(neuron_config, backend, load))
+        self.neuron_config: NxDNeuronConfig = self._runner.config
         self.eval()
+        if load:
+            self._runner.load()
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.neuron_config.torch_dtype
 
     @property
     def backend(self) -> str:
@@ -67,8 +67,6 @@ class NeuronModelForCausalLM(NxDGenerationMixin, nn.Module):
 
         Further keywords are fields of NxDNeuronConfig.
         """
-        if config is None:
-            config = read_config(hub.find_folder(model_name_or_path, False, token=token, revision=revision))
         given = {
             "checkpoint_id": str(model_name_or_path),
             "checkpoint_revision": revision,
@@ -77,7 +75,10 @@ class NeuronModelForCausalLM(NxDGenerationMixin, nn.Module):
             "sequence_length": sequence_length,
             "tp_degree": tensor_parallel_size,
         }
-        return _default_config(config, {name: value for name, value in given.items() if value is not None} | fields)
+        fields = {name: value for name, value in given.items() if value is not None} | fields
+        if config is not None:
+            return default_config(config, True, fields)
+        return FolderSource(model_name_or_path, token=token, revision=revision).neuron_config(True, **fields)
 
     @classmethod
     def from_pretrained(
@@ -87,9 +88,8 @@ class NeuronModelForCausalLM(NxDGenerationMixin, nn.Module):
 
         `hub_options`: revision, token, cache_dir, force_download and local_files_only.
         """
-        model = cls._open(model_id, neuron_config, None, select_backend(backend), hub_options)
-        model._runner.load()
-        return model
+        kind = select_backend(backend)
+        return cls(_open(model_id, neuron_config, None, hub_options), neuron_config, kind, load=True)
 
     @classmethod
     def export(
@@ -103,12 +103,10 @@ class NeuronModelForCausalLM(NxDGenerationMixin, nn.Module):
         backend: str = "auto",
         **hub_options: Any,
     ) -> "NeuronModelForCausalLM":
-        """Compile a checkpoint for `save_pretrained`. Without `load_weights`, the first call loads them."""
-        hub_options |= {"token": token, "revision": revision}
-        model = cls._open(model_id, neuron_config, config, select_backend(backend), hub_options)
-        if load_weights:
-            model._runner.load()
-        return model
+        """Compile a checkpoint for `save_pretrained`, which needs no chip. The first call loads the weights."""
+        kind = select_backend(backend, to_export=not load_weights)
+        source = _open(model_id, neuron_config, config, hub_options | {"token": token, "revision": revision})
+        return cls(source, neuron_config, kind, load=load_weights)
 
     @classmethod
     def from_model(
@@ -121,48 +119,7 @@ class NeuronModelForCausalLM(NxDGenerationMixin, nn.Module):
         """Compile a model in memory, which stays usable and unchanged."""
         if not isinstance(model, PreTrainedModel):
             raise TypeError(f"`model` must be a transformers model; got {type(model).__name__}. Try `from_pretrained`.")
-        family_of(model.config)
-        checkpoint = ModelCheckpoint(model)
-        neuron_config = neuron_config or _default_config(model.config, {"torch_dtype": model.dtype})
-        compiled = _compile(checkpoint, neuron_config, select_backend(backend), None)
-        ours = cls(compiled, copy.deepcopy(model.generation_config), tokenizer)
-        ours._runner.load()
-        return ours
-
-    @classmethod
-    def _open(
-        cls,
-        model_id: ModelId,
-        neuron_config: NxDNeuronConfig | None,
-        config: PretrainedConfig | None,
-        backend: type[Backend],
-        hub_options: dict[str, Any],
-    ) -> "NeuronModelForCausalLM":
-        if neuron_config is not None:
-            _check_type(neuron_config)
-            if neuron_config.checkpoint_id == str(model_id) and not hub_options.get("revision"):
-                hub_options["revision"] = neuron_config.checkpoint_revision
-        # Whatever the small files can show to be wrong is refused before the weights download.
-        folder = hub.find_folder(model_id, False, **hub_options)
-        if not saved.is_saved_model(folder):
-            if neuron_config is None:
-                saved.check_is_checkpoint(folder)
-            config = config or read_config(folder)
-            source: dict[str, Any] = {
-                "checkpoint_id": str(model_id),
-                "checkpoint_revision": hub_options.get("revision"),
-            }
-            neuron_config = dataclasses.replace(neuron_config or _default_config(config, {}), **source)
-            check_model(config, neuron_config)
-        folder = hub.find_folder(model_id, True, **hub_options)
-
-        reusable = None
-        if saved.is_saved_model(folder):
-            neuron_config, reusable = _read_saved(folder, neuron_config, backend)
-        assert neuron_config is not None
-        checkpoint = FolderCheckpoint(folder, config)
-        defaults, tokenizer = hub.read_defaults(folder, checkpoint.config), hub.read_tokenizer(folder)
-        return cls(_compile(checkpoint, neuron_config, backend, reusable), defaults, tokenizer)
+        return cls(MemorySource(model, tokenizer), neuron_config, select_backend(backend), load=True)
 
     def save_pretrained(self, save_directory: ModelId) -> None:
         """Write a folder that `from_pretrained` loads on its own. An earlier save stays whole until this one is."""
@@ -171,12 +128,15 @@ class NeuronModelForCausalLM(NxDGenerationMixin, nn.Module):
         def write(staging: Path) -> None:
             backend.blueprint.save(staging)
             self.generation_config.to_json_file(staging / "generation_config.json")
-            if self.tokenizer is not None:
+            if self.tokenizer is not None and saved.holds_others(folder, hub.TOKENIZER_FILES):
+                logger.warning("Keeping the tokenizer that is already in %s.", folder)
+            elif self.tokenizer is not None:
                 self.tokenizer.save_pretrained(staging)
             backend.save(staging)
 
-        saved.write_folder(folder, backend.name, write)
-        backend.blueprint.checkpoint.rewritten(folder)
+        backend.on_first_rank(lambda: saved.write_folder(folder, backend.name, write))
+        for checkpoint in backend.blueprint.checkpoints.values():
+            checkpoint.rewritten(folder)
 
     def forward(
         self,
@@ -187,6 +147,7 @@ class NeuronModelForCausalLM(NxDGenerationMixin, nn.Module):
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
         return_dict: bool | None = None,
+        attention_mask: Tensor | None = None,
     ) -> Any:
         """Write input_ids (batch, length) at position_ids into the slots seq_ids (batch,), as in optimum-neuron.
 
@@ -201,12 +162,24 @@ class NeuronModelForCausalLM(NxDGenerationMixin, nn.Module):
             if value:
                 raise ValueError(f"`{name}` is not supported: forward returns a bare tensor of tokens or logits.")
         with exclusive(self):
-            output = forward_slots(self._runner, input_ids, position_ids, seq_ids, sampling_params)
+            output = forward_slots(self._runner, input_ids, position_ids, seq_ids, sampling_params, attention_mask)
         self.kv_cache_populated = True
         return output
 
     def _make_runner(self, options: Options, model_kwargs: Mapping[str, Any]) -> Runner:
         return self._runner
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "NeuronModelForCausalLM":
+        """`to`, `half` and `cuda` all come here, and would do nothing."""
+        probe = fn(torch.zeros(1, dtype=self.dtype))
+        if probe.dtype != self.dtype or probe.device != self.device:
+            raise ValueError(
+                "A compiled model cannot be moved or cast. Compile it with another `backend` or `torch_dtype`."
+            )
+        return self
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise TypeError("A compiled model cannot be copied or pickled. Use `save_pretrained` and `from_pretrained`.")
 
     def extra_repr(self) -> str:
         config = self.neuron_config
@@ -216,41 +189,8 @@ class NeuronModelForCausalLM(NxDGenerationMixin, nn.Module):
         )
 
 
-def _check_type(neuron_config: Any) -> None:
-    if not isinstance(neuron_config, NxDNeuronConfig):
-        raise TypeError(f"`neuron_config` must be a nxd_generation.NxDNeuronConfig; got {type(neuron_config)}.")
-
-
-def _default_config(config: PretrainedConfig, fields: dict[str, Any]) -> NxDNeuronConfig:
-    family_of(config)
-    defaults = {
-        "sequence_length": min(config.max_position_embeddings, DEFAULT_MAX_LENGTH),
-        "torch_dtype": config.dtype if config.dtype in DTYPES.values() else torch.float32,
-        "on_device_sampling": True,
-    }
-    return NxDNeuronConfig.from_dict(defaults | fields)
-
-
-def _compile(checkpoint: Checkpoint, config: NxDNeuronConfig, kind: type[Backend], reusable: Path | None) -> Backend:
-    _check_type(config)
-    blueprint = Blueprint(checkpoint, config)
-    blueprint.check()
-    backend = kind(blueprint)
-    backend.compile(reusable)
-    return backend
-
-
-def _read_saved(
-    folder: Path, wanted: NxDNeuronConfig | None, backend: type[Backend]
-) -> tuple[NxDNeuronConfig, Path | None]:
-    """A saved model's config, and its folder if what was compiled there can be used."""
-    manifest = saved.open_folder(folder)
-    stored = NxDNeuronConfig.from_pretrained(folder)
-    if manifest["backend"] != backend.name:
-        logger.warning("%s was saved for `%s`: compiling it again for `%s`.", folder, manifest["backend"], backend.name)
-        return wanted or stored, None
-    source: dict[str, Any] = {"checkpoint_id": stored.checkpoint_id, "checkpoint_revision": stored.checkpoint_revision}
-    if wanted is not None and dataclasses.replace(wanted, **source) != stored:
-        logger.warning("`neuron_config` differs from %s: compiling the model again.", folder / CONFIG_FILE)
-        return wanted, None
-    return stored, folder
+def _open(model_id: ModelId, neuron_config: Any, config: Any, hub_options: dict[str, Any]) -> FolderSource:
+    hub.check_hub_options(hub_options)
+    if getattr(neuron_config, "checkpoint_id", None) == str(model_id) and not hub_options.get("revision"):
+        hub_options["revision"] = neuron_config.checkpoint_revision
+    return FolderSource(model_id, config, **hub_options)

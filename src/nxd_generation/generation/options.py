@@ -139,10 +139,13 @@ def resolve_options(defaults: GenerationConfig, config: GenerationConfig | None,
     kwargs = dict(kwargs)
     if config is not None and not isinstance(config, GenerationConfig):
         raise TypeError(f"`generation_config` must be a GenerationConfig; got {type(config).__name__}.")
-    inherited = explicit_options(defaults) if kwargs.pop("use_model_defaults", None) is not False else {}
+    inherited = _unalias(explicit_options(defaults)) if kwargs.pop("use_model_defaults", None) is not False else {}
     given = _unalias(explicit_options(config) if config else {}) | _unalias(kwargs)
     # A checkpoint's file may hold notes for other programs, and a start token that only seq2seq models use.
-    inherited = {name: value for name, value in inherited.items() if name in _HONOURED | _REFUSED.keys()}
+    for name in inherited.keys() - _HONOURED - _REFUSED.keys():
+        del inherited[name]
+        if hint := suggest(name, _HONOURED):
+            warnings.warn(f"`{name}` in the model's generation config is not an option.{hint}", stacklevel=3)
     inherited.pop("decoder_start_token_id", None)
     inherited.pop("use_cache", None)  # often left off by training
     if "max_length" in given:
@@ -164,7 +167,7 @@ def resolve_options(defaults: GenerationConfig, config: GenerationConfig | None,
 
 def _unalias(values: dict[str, Any]) -> dict[str, Any]:
     if "eos_token_ids" in values:
-        if values.get("eos_token_id") is not None:
+        if values.get("eos_token_id") not in (None, values["eos_token_ids"]):
             raise ValueError("Pass `eos_token_id` or its alias `eos_token_ids`, not both.")
         values["eos_token_id"] = values.pop("eos_token_ids")
     return values

@@ -48,8 +48,10 @@ def host_processors(
         if _is_off(value, getattr(_OFF, name)) or (name in SAMPLING_ONLY and not options.is_sampled):
             continue
         try:
-            if name.startswith("forced_"):
-                check_token_ids(name, torch.tensor(value).reshape(-1), vocab_size)
+            if name.startswith("forced_") or name.endswith("suppress_tokens"):
+                check_token_ids(
+                    name, torch.tensor(list(value) if isinstance(value, set) else value).reshape(-1), vocab_size
+                )
             processors[name] = build(value)
         except (ValueError, TypeError, AttributeError, IndexError) as error:
             raise ValueError(f"`{name}={value!r}` cannot be used with transformers {t.__version__}: {error}") from None

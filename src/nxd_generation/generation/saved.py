@@ -8,7 +8,7 @@ import json
 import os
 import shutil
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -27,12 +27,9 @@ def is_saved_model(folder: Path) -> bool:
     return (folder / MANIFEST).exists() or (folder / _COMMITTED).exists()
 
 
-def check_is_checkpoint(folder: Path) -> None:
-    if (folder / CONFIG_FILE).exists():
-        raise FileNotFoundError(
-            f"{folder} has a {CONFIG_FILE} but no {MANIFEST}. If it is a saved model, copy or export it again; "
-            "if it is a checkpoint, pass `neuron_config`."
-        )
+def holds_others(folder: Path, names: Iterable[str]) -> bool:
+    """Whether any of these files is in the folder without having been saved by us."""
+    return any((folder / name).exists() for name in set(names) - _owned_files(folder))
 
 
 def check_destination(folder: Path) -> None:
@@ -92,8 +89,7 @@ def _owned_files(folder: Path) -> set[str]:
     return {name for name in names if not Path(name).is_absolute() and ".." not in Path(name).parts}
 
 
-def open_folder(folder: Path) -> dict[str, Any]:
-    """The manifest, once every file that it lists is found whole."""
+def read_manifest(folder: Path) -> dict[str, Any]:
     _finish_commit(folder)
     manifest = read_json(folder / MANIFEST)
     version, files = manifest.get("format_version"), manifest.get("files")
@@ -104,9 +100,20 @@ def open_folder(folder: Path) -> dict[str, Any]:
         )
     if version != FORMAT_VERSION or not isinstance(files, dict) or "backend" not in manifest:
         raise ValueError(f"{folder / MANIFEST} is damaged. Copy or export the model again.")
-    for name in files:
+    _check_present(folder, [name for name in files if name.endswith(".json")])
+    return manifest
+
+
+def _check_present(folder: Path, names: Iterable[str]) -> None:
+    for name in names:
         if not (folder / name).is_file():
             raise FileNotFoundError(f"The saved model is missing {folder / name}. Copy or export it again.")
+
+
+def check_files(folder: Path, manifest: dict[str, Any]) -> None:
+    """Raise unless every file is there, and whole."""
+    files = manifest["files"]
+    _check_present(folder, files)
     with ThreadPoolExecutor() as pool:
         for name, found in zip(files, pool.map(_fingerprint, (folder / name for name in files)), strict=True):
             if found != files[name]:
@@ -114,7 +121,6 @@ def open_folder(folder: Path) -> dict[str, Any]:
                     f"{folder / name} is damaged: it was cut short or altered after saving. "
                     "Copy or export the model again."
                 )
-    return manifest
 
 
 def _fingerprint(path: Path) -> dict[str, int]:

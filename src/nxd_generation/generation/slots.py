@@ -15,11 +15,16 @@ from .prompts import check_token_ids
 
 
 def forward_slots(
-    runner: GraphRunner, input_ids: Tensor, position_ids: Tensor, seq_ids: Tensor | None, sampling_params: Tensor | None
+    runner: GraphRunner,
+    input_ids: Tensor,
+    position_ids: Tensor,
+    seq_ids: Tensor | None,
+    sampling_params: Tensor | None,
+    mask: Tensor | None,
 ) -> Any:
     """See `NeuronModelForCausalLM.forward`."""
     config = runner.config
-    rows = _read_rows(runner, input_ids, position_ids, seq_ids)
+    rows = _read_rows(runner, input_ids, position_ids, seq_ids, mask)
     if config.on_device_sampling:
         sampling_params = prepare_sampling_params(len(rows)) if sampling_params is None else sampling_params
         validate_sampling_params(sampling_params, len(rows))
@@ -49,7 +54,9 @@ def _token(row: Row, outcome: Outcome) -> int:
     return sampler.pick(len(row.tokens), sampler.warp(row.tokens, outcome.logits[0]))
 
 
-def _read_rows(runner: GraphRunner, input_ids: Tensor, position_ids: Tensor, seq_ids: Tensor | None) -> list[Row]:
+def _read_rows(
+    runner: GraphRunner, input_ids: Tensor, position_ids: Tensor, seq_ids: Tensor | None, mask: Tensor | None
+) -> list[Row]:
     if input_ids.ndim != 2 or not input_ids.numel() or position_ids.shape != input_ids.shape:
         raise ValueError(
             "`input_ids` and `position_ids` must both have shape (batch, length); "
@@ -59,7 +66,10 @@ def _read_rows(runner: GraphRunner, input_ids: Tensor, position_ids: Tensor, seq
     if len(slots) != len(input_ids) or len(set(slots) & set(range(runner.num_slots))) != len(slots):
         raise ValueError(f"`seq_ids` must give each row its own slot, from 0 to {runner.num_slots - 1}; got {slots}.")
     rows = []
-    for slot, ids, positions in zip(slots, input_ids.tolist(), position_ids.tolist(), strict=True):
+    for index, (slot, ids, positions) in enumerate(zip(slots, input_ids.tolist(), position_ids.tolist(), strict=True)):
+        # In decode a mask covers the whole sequence, and every token passed is real.
+        if mask is not None and mask.shape == input_ids.shape and mask[index].any():
+            ids, positions = (tensor[index, mask[index].bool()].tolist() for tensor in (input_ids, position_ids))
         first, last = _real_columns(positions, runner.config.padding_side)
         start = positions[first]
         if start < 0 or positions[last] >= runner.capacity:
@@ -81,9 +91,9 @@ def _real_columns(positions: list[int], padding_side: str) -> tuple[int, int]:
     while first > 0 and positions[first - 1] == positions[first] - 1:
         first -= 1
     pads = positions[:first] + positions[last + 1 :]
-    if any(position not in (0, 1) for position in pads):
+    if set(pads) not in (set(), {0}, {1}):
         raise ValueError(
             f"`position_ids` must count up by one, with pads at position 0 or 1 on the {padding_side} "
-            f"(the config's `padding_side`); got {positions}."
+            f"(the config's `padding_side`); got {positions}. For the other side, pass `attention_mask`."
         )
     return first, last

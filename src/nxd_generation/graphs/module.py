@@ -1,53 +1,20 @@
 """The one module that owns a model's weights and state. Each graph is a trace of its `forward`."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from ..config import NxDNeuronConfig
 from ..modeling.attention import cache_length
-from ..modeling.checkpoint import Checkpoint
 from ..modeling.decoder import Decoder
-from ..modeling.families import check_model
 from ..modeling.layers import frozen
-from ..modeling.sharding import Source
 from ..ops import Ops, Placement, at_least
 from ..sampling.choose import choose
 from ..sampling.params import Settings
+from .blueprint import Blueprint
 from .inputs import place
 from .shapes import GraphShape
-
-
-@dataclass(frozen=True)
-class Blueprint:
-    """All that a back end needs to build a model."""
-
-    checkpoint: Checkpoint
-    config: NxDNeuronConfig
-
-    @property
-    def has_sampler(self) -> bool:
-        return self.config.on_device_sampling
-
-    @cached_property
-    def _sources(self) -> list[Source]:
-        """Every tensor that the model takes from the checkpoint, whole."""
-        decoder = Graphs(self, Ops(), self.config.torch_dtype).target
-        return list({source.name: Source(source.name, source.shape) for _, _, source in decoder.sources()}.values())
-
-    def check(self) -> None:
-        """Raise now, not after compiling, if the model does not fit the config or a weight is missing."""
-        check_model(self.checkpoint.config, self.config)
-        for source in self._sources:
-            source.read(self.checkpoint)
-
-    def save(self, folder: Path) -> None:
-        self.checkpoint.save(folder, [source.name for source in self._sources], self.config.torch_dtype)
-        self.config.save_pretrained(folder)
 
 
 class Graphs(nn.Module):
@@ -69,10 +36,24 @@ class Graphs(nn.Module):
             size = (self.config.batch_size, cache_length(self.config.sequence_length))
             self.register_buffer("history", torch.empty(size, dtype=torch.int32, device="meta"))
 
+    def sources(self, blueprint: Blueprint) -> Iterator[tuple[nn.Module, str, Callable[[], Tensor]]]:
+        """Each parameter that a checkpoint fills: its module, its name there, and how to read this rank's part."""
+        for decoder, checkpoint in blueprint.checkpoints.items():
+            for module, name, source in getattr(self, decoder).sources():
+                yield module, name, partial(source.read, checkpoint)
+
     def read_weights(self, blueprint: Blueprint) -> Iterator[tuple[nn.Module, str, Tensor]]:
-        """Each parameter's module and name, with this rank's part of it, rounded to `torch_dtype`."""
-        for module, name, source in self.target.sources():
-            yield module, name, source.read(blueprint.checkpoint).to(self.config.torch_dtype)
+        """The same with each part read, and rounded to `torch_dtype`."""
+        for module, name, read in self.sources(blueprint):
+            yield module, name, read().to(self.config.torch_dtype)
+
+    def weight_bytes(self) -> int:
+        """Before loading: what the weights take in `torch_dtype`."""
+        stored = self.config.torch_dtype.itemsize
+        return sum(weight.numel() * stored if weight.is_meta else weight.nbytes for weight in self.parameters())
+
+    def state_bytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self.buffers())
 
     def load(self, blueprint: Blueprint) -> "Graphs":
         """Take the weights, without a copy where their type allows, and start from zeroed state."""

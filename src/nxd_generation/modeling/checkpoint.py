@@ -1,9 +1,11 @@
 """A model's config and weights, read one tensor at a time from safetensors files or from a model in memory."""
 
 import copy
+import functools
 import json
+import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -13,13 +15,18 @@ from torch import Tensor
 from transformers import AutoConfig, PretrainedConfig, PreTrainedModel
 
 from ..config import read_json
+from ..messages import logger
+from .families import family_of
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+HEAD = "lm_head.weight"
 SHARD_BYTES = 2 * 2**30
 
 # Some checkpoints, GPT-2's among them, were saved from the model without its head.
 _BASE_PREFIXES = ("model.", "transformer.")
+# Constants that older checkpoints hold, and a tied head.
+_NOT_WEIGHTS = (".inv_freq", ".attn.bias", ".attn.masked_bias", HEAD)
 
 
 class Checkpoint(ABC):
@@ -31,6 +38,9 @@ class Checkpoint(ABC):
     @abstractmethod
     def read(self, name: str) -> Tensor:
         """The tensor itself or a memory map of it: never write to it."""
+
+    def check_all_used(self, used: Collection[str]) -> None:  # noqa: B027
+        """Speak up about tensors that the architecture has no place for."""
 
     def rewritten(self, folder: Path) -> None:  # noqa: B027
         """Called after this model was saved to `folder`, which may be the one that it reads."""
@@ -45,6 +55,7 @@ class Checkpoint(ABC):
             is_whole = len(tensors) == len(names)
             file = WEIGHTS_FILE if is_whole else f"model-{number:05}.safetensors"
             save_file(tensors, folder / file, metadata={"format": "pt"})
+            shutil.copymode(folder / "config.json", folder / file)  # safetensors makes it private
             weight_map |= dict.fromkeys(tensors, file)
         if WEIGHTS_FILE not in weight_map.values():
             (folder / INDEX_FILE).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}, indent=2))
@@ -59,6 +70,27 @@ class Checkpoint(ABC):
         yield tensors
 
 
+class ConfigOnly(Checkpoint):
+    """For planning and lowering, which need only the weights' shapes."""
+
+    def __init__(self, config: PretrainedConfig) -> None:
+        self.config, self.is_tied = config, bool(config.tie_word_embeddings)
+
+    def read(self, name: str) -> Tensor:
+        raise ValueError(f"The weight `{name}` was asked of a model that was opened without weights.")
+
+
+class KeptOpen(Checkpoint):
+    """Reads each tensor once, so that many ranks share one map of it."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.config, self.is_tied = checkpoint.config, checkpoint.is_tied
+        self._read = functools.cache(checkpoint.read)
+
+    def read(self, name: str) -> Tensor:
+        return self._read(name)
+
+
 class ModelCheckpoint(Checkpoint):
     def __init__(self, model: PreTrainedModel) -> None:
         self.config = copy.deepcopy(model.config)
@@ -67,10 +99,17 @@ class ModelCheckpoint(Checkpoint):
             raise ValueError(f"{type(model).__name__} has no language-model head; load it with AutoModelForCausalLM.")
         self.is_tied = head.weight is model.get_input_embeddings().weight
         self._tensors = model.state_dict()
+        self._versions = {name: _version(tensor) for name, tensor in self._tensors.items()}
+
+    def check_all_used(self, used: Collection[str]) -> None:
+        if unused := _unused(self._tensors, used):
+            raise ValueError(f"The model has weights that its config does not describe: {unused}.")
 
     def read(self, name: str) -> Tensor:
         if name not in self._tensors:
             raise ValueError(f"The model has no weight `{name}`. If it carries adapters, merge them first.")
+        if _version(self._tensors[name]) != self._versions[name]:
+            raise ValueError(f"The weight `{name}` has changed since `from_model`. Call it again.")
         return self._tensors[name].cpu()
 
 
@@ -78,8 +117,18 @@ class FolderCheckpoint(Checkpoint):
     def __init__(self, folder: Path, config: PretrainedConfig | None = None) -> None:
         self.folder = folder.resolve()
         self.config = copy.deepcopy(config) if config is not None else read_config(folder)
-        self.is_tied = bool(self.config.tie_word_embeddings)
         self._list_tensors()
+        # A stored head that differs from the embedding outranks the config, as in transformers 5.
+        embedding = f"{family_of(self.config).embedding}.weight"
+        self.is_tied = bool(self.config.tie_word_embeddings) and (
+            HEAD not in self._paths or self.read(HEAD).equal(self.read(embedding))
+        )
+
+    def check_all_used(self, used: Collection[str]) -> None:
+        if unused := _unused(self._paths, used):
+            logger.warning(
+                "%s has weights that its config.json does not describe, and they are not used: %s.", self.folder, unused
+            )
 
     def rewritten(self, folder: Path) -> None:
         if folder.resolve() == self.folder:
@@ -127,7 +176,20 @@ def weight_files(folder: Path) -> list[Path]:
             f"{folder} holds no {WEIGHTS_FILE}. Only safetensors weights are read: "
             "load any other kind with transformers and pass the model to `from_model`."
         )
-    return [folder / name for name in sorted(set(read_json(folder / INDEX_FILE)["weight_map"].values()))]
+    weight_map = read_json(folder / INDEX_FILE).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise ValueError(f"{folder / INDEX_FILE} has no `weight_map`. Download or export the model again.")
+    return [folder / name for name in sorted(set(weight_map.values()))]
+
+
+def _unused(stored: Iterable[str], used: Collection[str]) -> str:
+    known = {spelling for name in used for spelling in _spellings(name)}
+    names = [name for name in stored if name not in known and not name.endswith(_NOT_WEIGHTS)]
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def _spellings(name: str) -> list[str]:

@@ -57,7 +57,7 @@ class Decoder(nn.Module):
         rows = split(self.vocab_size, self.ops.degree, self.rank)
         self.vocab_width = rows.size
         # Only rank 0 is traced, so whatever depends on the rank has to be a weight.
-        self.vocab_offset = frozen(torch.tensor([float(self.rank * rows.size)])) if self.ops.degree > 1 else None
+        self.vocab_offset = frozen(torch.tensor([self.rank * rows.size]).float()) if self.ops.degree > 1 else None
         self._replace(self.family.embedding, Embedding, rows=rows)
         embedding = self.model.get_submodule(self.family.embedding)
         table = embedding if is_tied else Embedding(self.ops, "lm_head", self.model.lm_head, rows)
@@ -76,7 +76,7 @@ class Decoder(nn.Module):
         heads = self.config.num_attention_heads
         kv_heads = getattr(self.config, "num_key_value_heads", None) or heads
         own_heads, own_kv_heads = split_heads(heads, kv_heads, self.ops.degree, self.rank)
-        dim = attention.head_dim
+        self.heads, dim = own_heads.size, attention.head_dim
         queries, keys = own_heads.times(dim), own_kv_heads.times(dim)
 
         if len(family.qkv) == 1:
@@ -110,7 +110,7 @@ class Decoder(nn.Module):
                     yield module, name, Source(f"{path}.{name}", tuple(parameter.shape))
 
     def vocabulary(self, device: torch.device) -> Vocabulary:
-        offset = torch.zeros(1, device=device) if self.vocab_offset is None else self.vocab_offset
+        offset = torch.zeros(1, dtype=torch.float32, device=device) if self.vocab_offset is None else self.vocab_offset
         return Vocabulary(self.ops, self.vocab_size, self.vocab_width, offset)
 
     def forward(self, tokens: Tensor, at: Placement, last: Tensor | None = None) -> Tensor:

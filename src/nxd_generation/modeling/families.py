@@ -71,6 +71,8 @@ def family_of(config: PretrainedConfig) -> Family:
         raise ValueError("A checkpoint with a `quantization_config` is not supported; use the unquantised model.")
     if getattr(config, "add_cross_attention", False):
         raise ValueError("`add_cross_attention` is not supported; use a decoder-only model.")
+    if not getattr(config, "is_causal", True):
+        raise ValueError("`is_causal=False` is not supported: the cache needs causal attention.")
     if rope_type(config) not in ROPE_TYPES:
         raise ValueError(
             f"The rotary scaling `{rope_type(config)}` is not supported. Supported: {', '.join(ROPE_TYPES)}."

@@ -93,11 +93,11 @@ class ForwardRunner(Runner):
         self, is_decode: bool, input_ids: Tensor, mask: Tensor, slots: list[int], rows: Sequence[Row], stats: Stats
     ) -> tuple[Any, Tensor | None]:
         """Call the model; gives tokens (batch, steps) or None, and logits (batch, steps, vocabulary) or None."""
-        sampling_params = torch.ones(len(slots), 3)
+        sampling_params = torch.ones(len(slots), 3, dtype=torch.float32)
         for row in rows:
             if row.params.is_sampled and not row.wants_logits:
                 settings = [row.params.top_k, row.params.top_p, row.params.temperature]
-                sampling_params[slots.index(row.slot)] = torch.tensor(settings)
+                sampling_params[slots.index(row.slot)] = sampling_params.new_tensor(settings)
         inputs = self._model.prepare_inputs_for_generation(
             input_ids,
             is_decode,
@@ -120,7 +120,10 @@ class ForwardRunner(Runner):
         return tokens, logits
 
     def _parse(self, output: Any, batch: int) -> tuple[Any, Tensor | None]:
-        named = [getattr(output, name, None) for name in ("logits", "tokens")]
+        named = [
+            output.get(key) if isinstance(output, Mapping) else getattr(output, key, None)
+            for key in ("logits", "tokens")
+        ]
         parts = output if isinstance(output, list | tuple) else [output, *named]
         tensors = [part for part in parts if isinstance(part, Tensor)]
         logits = next((part for part in tensors if part.is_floating_point()), None)
@@ -130,6 +133,8 @@ class ForwardRunner(Runner):
             raise TypeError(
                 f"{name}.forward must return logits or tokens for each row: bare, as .logits or as .tokens."
             )
+        if sum(part.is_floating_point() for part in tensors) > 1:
+            raise TypeError(f"{name}.forward returned several float tensors. Return the logits alone, or as .logits.")
         if logits is not None:
             self.vocab_size = min(self.vocab_size or logits.shape[-1], logits.shape[-1])
             return None, logits.reshape(len(logits), -1, logits.shape[-1])[..., : self.vocab_size].cpu()

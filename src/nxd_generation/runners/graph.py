@@ -23,14 +23,19 @@ class GraphRunner(Runner):
         self.max_prompt_length = self.config.max_context_length or self.capacity
         self.vocab_size = backend.blueprint.checkpoint.config.vocab_size
         self._table = GraphTable(backend.shapes)
-        self._is_loaded = False
+        self._is_loaded = self._is_spoilt = False
 
     def load(self) -> None:
         if not self._is_loaded:
+            self.backend.check_host()
             # What is made in inference mode could not be traced, nor written to outside it.
             with torch.inference_mode(False):
                 self.backend.load()
             self._is_loaded = True
+        if self._is_spoilt:
+            with torch.inference_mode(False):
+                self.backend.clear_state()
+            self._is_spoilt = False
 
     def samples(self, params: SamplingParams) -> bool:
         return self.config.on_device_sampling and params.fits_graph(self.config.max_topk)
@@ -72,7 +77,9 @@ class GraphRunner(Runner):
     def _call(self, shape: GraphShape, inputs: GraphInputs, stats: Stats) -> Sequence[Any]:
         tensors = inputs.tensors(self.backend.blueprint.has_sampler)
         began = time.perf_counter()
+        self._is_spoilt = True  # unless the call returns
         outputs = self.backend.run(shape, tensors)
+        self._is_spoilt = False
         stats.graph_seconds += time.perf_counter() - began
         stats.graph_calls += 1
         stats.bytes_to_device += sum(tensor.nbytes for tensor in tensors)
@@ -99,4 +106,9 @@ class GraphRunner(Runner):
             logits = self._fetch(outputs[0], stats, is_sharded=True)
             for outcome, index in zip(outcomes, indices, strict=True):
                 outcome.logits = logits[index]
+                if outcome.logits[:, 0].isnan().any():
+                    self._is_spoilt = True
+                    raise RuntimeError(
+                        "The model's logits are NaN. Check its weights; if `torch_dtype` is float16, try bfloat16."
+                    )
         return outcomes

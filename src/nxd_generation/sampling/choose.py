@@ -5,7 +5,7 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
-from ..ops import at_least, constant
+from ..ops import at_least, constant, zeros
 from .draw import draw
 from .filters import filtered_probs
 from .params import Settings
@@ -46,8 +46,7 @@ def choose(
         settings.is_penalised, lambda: penalise(logits, history, positions, settings, vocabulary), logits
     )
     best = vocabulary.argmax(scores)
-    zeros = torch.zeros(best.shape, device=best.device)
-    greedy = torch.cat([best, zeros, zeros], -1)
+    greedy = torch.cat([best, zeros((*best.shape[:-1], 2), best)], -1)
 
     def sample() -> Tensor:
         probs, overflow = filtered_probs(scores, settings, vocabulary, max_topk)
@@ -56,19 +55,19 @@ def choose(
         return torch.where(is_set(settings.is_sampled), torch.cat([token, logprob, overflow.float()], -1), greedy)
 
     picked = ops.only_if(settings.is_sampled, sample, greedy)
-    return _with_logprobs(picked, logits, scores, settings, vocabulary)
+    return _complete(picked, logits, scores, settings, vocabulary)
 
 
-def _with_logprobs(
-    picked: Tensor, logits: Tensor, scores: Tensor, settings: Settings, vocabulary: Vocabulary
-) -> Tensor:
-    """Complete picked (batch, steps, 3) with the model's log-probability, and a greedy row's after penalties."""
-    token, sampled, overflow = picked[..., :1], picked[..., 1:2], picked[..., 2:]
+def _complete(picked: Tensor, logits: Tensor, scores: Tensor, settings: Settings, vocabulary: Vocabulary) -> Tensor:
+    """Add to picked (batch, steps, 3) the model's log-probability, and a greedy row's after penalties."""
+    token, sampled = picked[..., :1], picked[..., 1:2]
+    # A NaN in the model reaches every logit. The flag sends that row to the host, which reports it.
+    overflow = picked[..., 2:] + logits[..., :1].isnan()
 
     def compute() -> Tensor:
         raw = vocabulary.pick(vocabulary.log_softmax(logits), token)
         penalised = vocabulary.pick(vocabulary.log_softmax(scores), token)
         return torch.cat([token, torch.where(is_set(settings.is_sampled), sampled, penalised), overflow, raw], -1)
 
-    unreported = torch.cat([picked, torch.zeros(token.shape, device=token.device)], -1)
+    unreported = torch.cat([token, sampled, overflow, zeros(token.shape, token)], -1)
     return vocabulary.ops.only_if(settings.logprobs, compute, unreported)

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ..ops import at_least, constant, fill
+from ..ops import at_least, constant, fill, zeros
 from .params import Settings
 from .vocabulary import Vocabulary
 
@@ -43,6 +43,11 @@ def _nucleus(top: Tensor, ids: Tensor, probs: Tensor, top_p: Tensor, vocabulary:
     kept = at_least((mass_before < top_p).float().sum(-1, keepdim=True), 1)
     cutoff = top.gather(-1, (kept - 1).long())
     # 16-bit logits tie often. transformers' stable sort then keeps the highest ids.
-    tied_kept = kept - (top > cutoff).float().sum(-1, keepdim=True)
-    tied_ids, _ = vocabulary.ops.topk(fill(ids, top == cutoff, -1), top.shape[-1])
-    return cutoff, tied_ids.gather(-1, at_least(tied_kept - 1, 0).long())
+    tied = top == cutoff
+    dropped = (top >= cutoff).float().sum(-1, keepdim=True) - kept
+
+    def lowest_kept() -> Tensor:
+        lower = ((ids[..., None, :] < ids[..., :, None]) & tied[..., None, :]).float().sum(-1)
+        return fill(ids, tied & (lower == dropped)).sum(-1, keepdim=True)
+
+    return cutoff, vocabulary.ops.only_if(dropped, lowest_kept, zeros(cutoff.shape, cutoff))

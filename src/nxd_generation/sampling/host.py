@@ -67,9 +67,9 @@ class HostSampler:
 
     def warp(self, tokens: Sequence[int], scores: Tensor) -> Tensor:
         scores = _apply(self._warpers, tokens, scores)
-        if self.params.is_sampled and not scores.max().isfinite():
+        if not (scores.max().isfinite() if self.params.is_sampled else scores.max() > -torch.inf):
             raise ValueError(
-                f"No token can be sampled at position {len(tokens)}: the best score is {scores.max().item()}. "
+                f"No token can be chosen at position {len(tokens)}: the best score is {scores.max().item()}. "
                 "Check that the logits processors and banned tokens leave at least one token."
             )
         return scores
@@ -78,7 +78,7 @@ class HostSampler:
         """The token for `position` from warped scores (vocabulary,), by the uniform that the graph would use."""
         if not self.params.is_sampled:
             return int(scores.argmax())
-        uniform = torch.tensor([self.params.uniform(position)])
+        uniform = torch.tensor([self.params.uniform(position)], dtype=torch.float32)
         return int(draw(scores.softmax(-1), uniform, Vocabulary.whole(scores)))
 
 

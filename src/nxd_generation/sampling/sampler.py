@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..ops import HostOps, Ops, constant, fill
+from ..ops import HostOps, Ops, constant, fill, zeros
 from .draw import draw
 from .filters import filtered_probs
 from .params import SETTINGS_WIDTH, SamplingParams, Settings
@@ -76,7 +76,11 @@ class Sampler(nn.Module):
         if rank_id is not None:
             raise ValueError("`rank_id` is not supported: gather the logits of all ranks before calling the Sampler.")
         on_host = self.on_cpu or (token_logits.device.type == "cpu" and not torch.jit.is_tracing())
-        logits = token_logits.float()[:, None, :]
+        if token_logits.shape[1:-1] not in ((), (1,)) or token_logits.ndim < 2:
+            raise ValueError(f"`token_logits` must have shape (batch, vocabulary); got {tuple(token_logits.shape)}.")
+        logits = token_logits.float().reshape(len(token_logits), 1, -1)
+        if on_host and not logits.amax(-1).isfinite().all():
+            raise ValueError("`token_logits` has a row with a NaN, or with no finite best logit.")
         vocabulary = Vocabulary.whole(logits, HostOps() if on_host else Ops())
         token = vocabulary.argmax(logits)
         if self.do_sample:
@@ -84,7 +88,7 @@ class Sampler(nn.Module):
                 validate_sampling_params(sampling_params, len(logits))
             elif uniforms is None:
                 raise ValueError("A traced Sampler needs `uniforms` as an input: tracing would freeze a random draw.")
-            uniforms = torch.rand(len(logits)) if uniforms is None else uniforms
+            uniforms = torch.rand(len(logits), dtype=torch.float32) if uniforms is None else uniforms
             token = self._sample(logits, token, sampling_params.float(), uniforms, vocabulary, on_host)
         return token.reshape(-1).to(torch.int32)
 
@@ -95,7 +99,7 @@ class Sampler(nn.Module):
         zero = constant(0, logits)
         greedy = (temperature == zero) | (top_k == constant(1, logits))
         top_k = fill(top_k, (top_k > zero) & (top_k < constant(vocabulary.size, logits)))
-        settings = Settings.unpack(torch.zeros(len(logits), SETTINGS_WIDTH, device=logits.device))._replace(
+        settings = Settings.unpack(zeros((len(logits), SETTINGS_WIDTH), logits))._replace(
             top_k=top_k, top_p=top_p, temperature=fill(temperature, ~greedy, 1)
         )
         probs, overflow = filtered_probs(logits, settings, vocabulary, self.max_topk)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..ops import HostOps, Ops, constant, fill
+from ..ops import HostOps, Ops, constant, fill, zeros
 
 
 class Vocabulary:
@@ -21,7 +21,7 @@ class Vocabulary:
     def whole(cls, logits: Tensor, ops: Ops | None = None) -> "Vocabulary":
         """For logits (..., size) that are not split."""
         size = logits.shape[-1]
-        return cls(ops or HostOps(), size, size, torch.zeros(1, device=logits.device))
+        return cls(ops or HostOps(), size, size, zeros([1], logits))
 
     def sum(self, x: Tensor) -> Tensor:
         return self.ops.all_reduce(x.sum(-1, keepdim=True))
@@ -59,8 +59,9 @@ class Vocabulary:
     def count(self, tokens: Tensor, counted: Tensor) -> Tensor:
         """How often each token stands in tokens (batch, 1, n) where counted (batch, steps, n) holds."""
         column, here = self.localise(tokens)
-        zeros = torch.zeros(*counted.shape[:-1], self.width, device=tokens.device)
-        return zeros.scatter_add(-1, column.expand(counted.shape), (counted & here).float())
+        return zeros((*counted.shape[:-1], self.width), tokens).scatter_add(
+            -1, column.expand(counted.shape), (counted & here).float()
+        )
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         shifted = logits - self.max(logits)

@@ -4,7 +4,7 @@ import pytest
 
 from nxd_generation.backends.xla.hlo import parse_hlo
 from nxd_generation.backends.xla.rules import apply_rules
-from nxd_generation.graphs.module import Blueprint
+from nxd_generation.graphs.blueprint import Blueprint
 from nxd_generation.graphs.shapes import few_buckets, plan_graphs
 from nxd_generation.modeling.checkpoint import ModelCheckpoint
 from tests.backends.parity import SHAPES
@@ -26,7 +26,7 @@ def lowered(family, **fields):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_graph_is_neuron_shaped(family, dtype, degree):
     for shape, hlo in lowered(family, torch_dtype=dtype, tp_degree=degree).items():
-        assert [str(finding) for finding in apply_rules(hlo)] == [], shape.name
+        assert [str(finding) for finding in apply_rules(parse_hlo(hlo))] == [], shape.name
         assert not any(word in hlo for word in (" sort(", " while(", "<=", "f64"))
         assert "AwsNeuronTopK" in hlo and "AwsNeuronArgMax" in hlo
 

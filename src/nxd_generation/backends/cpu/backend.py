@@ -44,11 +44,12 @@ class CpuBackend(EagerBackend):
     def load(self) -> None:
         if self._kernels is None:
             return super().load()
-        ops = TracedOps()
-        graphs = Graphs(self.blueprint, ops, self.dtype)
+        ops = TracedOps(self.config.tp_degree)
+        self._graphs = graphs = Graphs(self.blueprint, ops, self.dtype, self.rank)
         load_packed(graphs, self.blueprint, self._kernels.panel)
         graphs.zero_state()
         traces = {shape: self._trace(graphs, ops, shape) for shape in progress(self.shapes, "Compiling graphs")}
+        del ops.tracer
         arena = Arena(max(assign_offsets(nodes, outputs) for nodes, _, outputs in traces.values()))
         self._programs = {shape: Program(*trace, arena, self._kernels) for shape, trace in traces.items()}
 

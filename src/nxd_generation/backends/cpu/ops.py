@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...ops import HostOps, Placement
+from ..distributed import all_gather, all_reduce
 from . import instructions
 from .trace import Kernel, Layout, Skip, Tracer
 
@@ -42,6 +43,12 @@ class TracedOps(HostOps):
         batch, heads, width, dim = query.shape
         args = [keys, values, at.slots, at.positions, query, scale, window]
         return self._record(Kernel(instructions.attention), args, (batch, width, heads, dim))
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return self._record(all_reduce, [x], x.shape) if self.degree > 1 else x
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        return self._record(all_gather, [x], (*x.shape[:-1], x.shape[-1] * self.degree)) if self.degree > 1 else x
 
     def only_if(self, needed: Tensor, compute: Callable[[], Tensor], otherwise: Tensor) -> Tensor:
         skip = Skip()

@@ -6,7 +6,8 @@ import mmap
 import torch
 from torch import Tensor
 
-from ...graphs.module import Blueprint, Graphs
+from ...graphs.blueprint import Blueprint
+from ...graphs.module import Graphs
 from ...modeling.layers import Embedding, Linear, frozen
 
 

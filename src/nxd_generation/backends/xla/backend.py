@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...graphs.module import Blueprint, Graphs
+from ...graphs.blueprint import Blueprint
+from ...graphs.module import Graphs
 from ...graphs.shapes import GraphShape
 from ...messages import progress
 from ...ops import Ops
@@ -63,16 +64,13 @@ class XlaBackend(Backend):
             variables: dict[Any, Tensor] = {i: tensor.to(self._device) for i, tensor in enumerate(inputs)}
             variables |= self._state
             tensors = [argument if isinstance(argument, Tensor) else variables[argument] for argument in arguments]
-            try:
-                results = XLAC._run_cached_graph(key, tensors)
-                self._state.update(zip(updates, results[-len(updates) :], strict=True))
-            except BaseException:
-                # The old state was given to the call, so an interrupt would leave none.
-                self._state = {
-                    name: torch.zeros(old.shape, dtype=old.dtype).to(self._device) for name, old in self._state.items()
-                }
-                raise
+            results = XLAC._run_cached_graph(key, tensors)
+        self._state.update(zip(updates, results[-len(updates) :], strict=True))
         return results[: -len(updates)]
 
     def fetch(self, output: Tensor, is_sharded: bool) -> Tensor:
         return output.cpu()
+
+    def clear_state(self) -> None:
+        # New tensors: an interrupted call has given the old ones away.
+        self._state = {name: torch.zeros(x.shape, dtype=x.dtype).to(self._device) for name, x in self._state.items()}

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
+from ...graphs.blueprint import Blueprint
 from ...graphs.inputs import GraphInputs
-from ...graphs.module import Blueprint, Graphs
+from ...graphs.module import Graphs
 from ...graphs.shapes import GraphShape
 from ...modeling.layers import frozen
 from ...ops import Ops

@@ -4,10 +4,10 @@ AWS publishes no list of what it accepts, so passing these rules does not prove 
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from .hlo import Instruction, parse_hlo
+from .hlo import Instruction
 
 _NEURON_CALLS = (
     "TopK ArgMax ArgMin Softmax RmsNorm Silu Gelu GeluApprxTanh Erf CollectiveMatmul IntMatmult CustomNativeKernel "
@@ -56,15 +56,19 @@ def _wide_constant(i: Instruction) -> bool:
     return is_candidate and any(not -(2**31) <= int(value) < 2**32 for value in re.findall(r"-?\d+", i.arguments))
 
 
-def _iota_out_of_range(i: Instruction) -> bool:
+def _fixed_index_out_of_range(i: Instruction) -> bool:
     if i.opcode not in ("gather", "scatter"):
         return False
     axes = (i.attribute("start_index_map") or i.attribute("scatter_dims_to_operand_dims")).split(",")
     index = _origin(i.operands[1])
     columns = index.operands if index.opcode == "concatenate" and len(index.operands) == len(axes) else [index]
     for axis, column in zip(axes, map(_origin, columns), strict=False):
-        count = column.dimensions[int(column.attribute("iota_dimension"))] if column.opcode == "iota" else 0
-        if int(count) > int(i.operands[0].dimensions[int(axis)].lstrip("<=")):
+        largest = -1
+        if column.opcode == "iota":
+            largest = int(column.dimensions[int(column.attribute("iota_dimension"))]) - 1
+        elif column.opcode == "constant" and len(columns) == len(axes):  # how torch-xla lowers arange
+            largest = max(map(int, re.findall(r"\d+", column.arguments)), default=-1)
+        if largest >= int(i.operands[0].dimensions[int(axis)].lstrip("<=")):
             return True
     return False
 
@@ -146,7 +150,11 @@ RULES = (
         lambda i: i.opcode == "shift-right-arithmetic" and not _has_dtype("[su]32")(i),
         "NCC_EVRF022: shift int32 values",
     ),
-    Rule("index-range", _iota_out_of_range, "NCC_EVRF056: the table is shorter than the bucket; use a smaller bucket"),
+    Rule(
+        "index-range",
+        _fixed_index_out_of_range,
+        "NCC_EVRF056: the table is shorter than the bucket; use a smaller bucket",
+    ),
     Rule("window-form", _odd_window, "NCC_EVRF017: use an undilated window over one array"),
     Rule("rng-algorithm", _custom_rng, "NCC_EVRF006: pass random numbers in as an input"),
     Rule(
@@ -179,8 +187,7 @@ class Finding(NamedTuple):
         )
 
 
-def apply_rules(hlo: str) -> list[Finding]:
+def apply_rules(instructions: Sequence[Instruction]) -> list[Finding]:
     """One finding for each broken rule."""
-    instructions = parse_hlo(hlo)
     matches = {rule: [instruction for instruction in instructions if rule.matches(instruction)] for rule in RULES}
     return [Finding(rule, found[0], len(found)) for rule, found in matches.items() if found]

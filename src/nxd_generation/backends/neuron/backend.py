@@ -1,0 +1,166 @@
+"""Compiles for a target, on any host, and drives all its cores from one process."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...graphs.blueprint import Blueprint
+from ...graphs.module import Graphs
+from ...graphs.shapes import GraphShape
+from ...messages import logger
+from ...modeling.layers import frozen
+from ...ops import Ops
+from ...planning import host
+from ...planning.instances import GIB, chip_of
+from ...planning.plan import COMPILER_BYTES, make_plan
+from ..base import Backend
+from . import artifacts
+from .sdk import import_sdk, release, sdk_versions
+from .tracing import compile_graphs, compiler_flags
+
+
+class NeuronBackend(Backend):
+    name = "neuron"
+    target: str
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        versions = sdk_versions()
+        super().__init__(blueprint)
+        self.target = self.config.target or host.local_target() or "trn1"
+        self._compiler_target, self._lnc = chip_of(self.target).compiler_target, host.logical_core_size(self.target)
+        self._flags = {
+            shape.name: compiler_flags(self.config, shape, self._compiler_target, self._lnc) for shape in self.shapes
+        }
+        # The SDK compiles its layout graph for one physical core, with unknown effect on a pair of them.
+        wanted = self.config.optimize_weight_layout
+        self._optimise_layout = self._lnc == 1 if wanted is None else wanted
+        # 0.15 returns [rank][output], and later releases [output][rank].
+        self._ranks_first = release(versions["neuronx_distributed"]) < (0, 16)
+        self._identity = artifacts.identify(blueprint, versions, {**self._flags, "layout": self._optimise_layout})
+
+    def check_host(self) -> None:
+        if not host.has_device():
+            raise RuntimeError(
+                "There is no Neuron device here (no /dev/neuron0). On an Inf2, Trn1 or Trn2 instance, install "
+                'aws-neuronx-dkms, and give a container its --device. Elsewhere, use `export` or backend="cpu".'
+            )
+        local = host.local_target() or self.config.target
+        if local is None:
+            raise RuntimeError("This instance's type could not be read. Set `target` to inf2, trn1 or trn2.")
+        if chip_of(local) != chip_of(self.target):
+            raise RuntimeError(
+                f"The model is built for {self.target}, and this is {local}. Compile it for this instance: "
+                f"set `target={local!r}`, or pass --instance_type {local}."
+            )
+        cores = host.available_cores(local)
+        if cores < self.config.tp_degree:
+            raise RuntimeError(
+                f"The model needs {self.config.tp_degree} NeuronCores, and this process has {cores}. Compile with a "
+                "lower `tp_degree`, or check NEURON_RT_VISIBLE_CORES and NEURON_RT_NUM_CORES."
+            )
+
+    def compile(self, saved: Path | None = None) -> None:
+        found = artifacts.find_saved(saved, self._identity) if saved else None
+        self._path = (found or artifacts.cached_path(self._identity)).resolve()
+        if self._path.exists():
+            return
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            workdir = Path(tempfile.mkdtemp(prefix="work-", dir=self._path.parent))
+        except OSError as error:
+            raise OSError(
+                f"Cannot keep compiled graphs ({error}). Set NXD_GENERATION_CACHE to a writable folder."
+            ) from None
+        self._build(workdir).save(str(workdir / artifacts.GRAPHS_FILE))
+        (workdir / artifacts.GRAPHS_FILE).replace(self._path)
+        shutil.rmtree(workdir)
+
+    def _build(self, workdir: Path) -> Any:
+        nxd, plan, memory = (
+            import_sdk(self._compiler_target),
+            make_plan(self.blueprint, self.target),
+            host.memory_bytes(),
+        )
+        if plan.tracing_bytes + COMPILER_BYTES > memory:
+            logger.warning(
+                "Compiling may need more than this host's %.0f GiB. If it is killed, export on a larger host, "
+                "which needs no chip.",
+                memory / GIB,
+            )
+        workers = plan.parallel_compiles(memory, os.cpu_count() or 1)
+        logger.warning(
+            "Compiling %d graphs for %s, %d at a time. This takes minutes.", len(self.shapes), self.target, workers
+        )
+        try:
+            return compile_graphs(
+                nxd,
+                self.blueprint,
+                self.shapes,
+                self._flags,
+                lnc=self._lnc,
+                optimise_layout=self._optimise_layout,
+                # 0.15 sizes its list of ranks by the number of outputs, and fails if there are fewer.
+                min_outputs=self.config.tp_degree if self._ranks_first else 0,
+                workers=workers,
+                workdir=workdir,
+            )
+        except RuntimeError as error:
+            cause: BaseException = error
+            while cause.__cause__:
+                cause = cause.__cause__
+            raise RuntimeError(
+                f"Compiling for {self.target} failed: {cause}. The compiler's logs are in {workdir}. "
+                "`nxd-generation check` looks for known causes, and docs/neuron.md lists what to try."
+            ) from error
+
+    def save(self, folder: Path) -> None:
+        artifacts.save(self._path, self._identity, folder)
+
+    def load(self) -> None:
+        nxd = import_sdk(self._compiler_target)
+        cure = f"Delete {self._path} or export the model again."
+        try:
+            model = nxd.NxDModel.load(str(self._path))
+        except (RuntimeError, ValueError) as error:
+            raise RuntimeError(f"The Neuron SDK could not load the compiled graphs: {error}. {cure}") from error
+        # When it cannot rebuild the model, the SDK only warns, and returns something with another signature.
+        if not isinstance(model, nxd.NxDModel):
+            raise RuntimeError(f"This release of neuronx_distributed cannot rebuild the compiled graphs. {cure}")
+        model.set_weights(shard_weights(self.blueprint))
+        model.to_neuron()
+        self._model = model
+        self.warm_up()
+
+    def run(self, shape: GraphShape, inputs: Sequence[Tensor]) -> Sequence[Sequence[Tensor]]:
+        # The default mode would copy every output to the host, logits included.
+        degree = self.config.tp_degree
+        outputs = self._model(*([tensor] * degree for tensor in inputs), model_name=shape.name, forward_mode="ranked")
+        return list(zip(*outputs[:degree], strict=True)) if self._ranks_first else outputs
+
+    def fetch(self, output: Sequence[Tensor], is_sharded: bool) -> Tensor:
+        return torch.cat([shard.cpu() for shard in (output if is_sharded else output[:1])], -1)
+
+    def clear_state(self) -> None:
+        degree = self.config.tp_degree
+        for name, buffer in Graphs(self.blueprint, Ops(degree), self.dtype).named_buffers():
+            zeros = torch.zeros(buffer.shape, dtype=buffer.dtype)
+            for rank in range(degree):
+                self._model.write_to_neuron_buffer(zeros, name, rank)
+
+
+def shard_weights(blueprint: Blueprint) -> list[dict[str, Tensor]]:
+    """Each rank's weights by module path. Together they are at most one copy: most stay views of the mapped files."""
+    config, blueprint = blueprint.config, blueprint.kept_open()
+    shards = []
+    for rank in range(config.tp_degree):
+        graphs = Graphs(blueprint, Ops(config.tp_degree), config.torch_dtype, rank)
+        for module, name, weight in graphs.read_weights(blueprint):
+            setattr(module, name, frozen(weight.contiguous()))
+        shards.append({name: parameter.data for name, parameter in graphs.named_parameters()})
+    return shards

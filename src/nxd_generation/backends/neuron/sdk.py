@@ -1,0 +1,49 @@
+"""Finds the Neuron SDK and imports it for one compiler target."""
+
+import importlib
+import os
+import re
+from importlib import metadata
+from typing import Any
+
+INDEX = "https://pip.repos.neuron.amazonaws.com"
+# SDK 2.26's. PyPI holds empty packages of the same names at lower versions, so importing one proves nothing.
+MINIMUM = {"neuronx_distributed": (0, 15), "torch-neuronx": (2, 8), "neuronx-cc": (2, 21)}
+
+
+def release(version: str) -> tuple[int, ...]:
+    return tuple(int(number) for number in re.findall(r"\d+", version)[:2])
+
+
+def sdk_versions() -> dict[str, str]:
+    """Raises ImportError, with the cure, unless the real SDK is installed."""
+    cure = f'Install it with: pip install --extra-index-url {INDEX} ".[neuron]". Without a chip, use backend="cpu".'
+    versions = {}
+    for package, minimum in MINIMUM.items():
+        try:
+            versions[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            raise ImportError(f"The `neuron` back end needs the Neuron SDK, and {package} is missing. {cure}") from None
+        if release(versions[package]) < minimum:
+            raise ImportError(
+                f"{package} {versions[package]} is PyPI's empty placeholder, or older than SDK 2.26. {cure}"
+            )
+    return versions
+
+
+def is_installed() -> bool:
+    try:
+        return bool(sdk_versions())
+    except ImportError:
+        return False
+
+
+def import_sdk(compiler_target: str) -> Any:
+    """neuronx_distributed. It reads the platform while it is imported, and cannot find one without a chip."""
+    chosen = os.environ.setdefault("NEURON_PLATFORM_TARGET_OVERRIDE", compiler_target)
+    if {"inf2": "trn1", "trn1n": "trn1"}.get(chosen, chosen) != compiler_target:
+        raise ValueError(
+            f"This model is for {compiler_target}, but NEURON_PLATFORM_TARGET_OVERRIDE is {chosen}. "
+            "Unset it, and use one process for each target."
+        )
+    return importlib.import_module("neuronx_distributed")

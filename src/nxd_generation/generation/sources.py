@@ -1,0 +1,160 @@
+"""Where a model comes from: a checkpoint, a saved model, or a model in memory. And how it becomes a back end."""
+
+import copy
+import dataclasses
+import os
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel
+
+from ..backends.base import Backend
+from ..config import CONFIG_FILE, DTYPES, NxDNeuronConfig, read_json
+from ..graphs.blueprint import Blueprint
+from ..messages import logger
+from ..modeling.checkpoint import Checkpoint, ConfigOnly, FolderCheckpoint, ModelCheckpoint, read_config
+from ..modeling.families import family_of
+from ..planning import host
+from ..planning.plan import check_fit
+from . import hub, saved
+
+DEFAULT_MAX_LENGTH = 4096
+
+
+class ModelSource(ABC):
+    """Opening one reads only small files, so that whatever they show to be wrong is refused before any download."""
+
+    config: PretrainedConfig
+    stored: NxDNeuronConfig | None = None  # the shapes that it was saved with
+    origin: dict[str, Any]  # `checkpoint_id` and `checkpoint_revision`
+
+    @abstractmethod
+    def checkpoint(self) -> Checkpoint: ...
+
+    @abstractmethod
+    def generation_config(self) -> GenerationConfig: ...
+
+    @abstractmethod
+    def tokenizer(self) -> Any: ...
+
+    def compiled_folder(self, config: NxDNeuronConfig, backend: str) -> Path | None:
+        """Where graphs compiled for this config and back end were saved, if anywhere."""
+        return None
+
+    def neuron_config(self, for_neuron: bool, **fields: Any) -> NxDNeuronConfig:
+        """`fields`, over the saved shapes or else the defaults."""
+        if self.stored is not None:
+            return NxDNeuronConfig.from_dict(self.stored.to_dict() | fields)
+        return default_config(self.config, for_neuron, self.origin | fields)
+
+    def outline(self, config: NxDNeuronConfig) -> Blueprint:
+        """The blueprint without weights."""
+        return Blueprint(ConfigOnly(self.config), config)
+
+    def compile(self, config: Any, kind: type[Backend], will_load: bool) -> Backend:
+        config = self.neuron_config(kind.name == "neuron") if config is None else NxDNeuronConfig.convert(config)
+        config = dataclasses.replace(config, **self.origin)
+        outline = kind(self.outline(config))
+        if will_load:
+            outline.check_host()
+        if outline.target is not None:
+            check_fit(outline.blueprint, outline.target)
+        blueprint = Blueprint(self.checkpoint(), config)
+        blueprint.check_weights()
+        backend = kind(blueprint)
+        backend.compile(self.compiled_folder(config, kind.name))
+        return backend
+
+
+class MemorySource(ModelSource):
+    def __init__(self, model: PreTrainedModel, tokenizer: Any = None) -> None:
+        self._model, self._tokenizer, self.origin = model, tokenizer, {}
+        self.config = copy.deepcopy(model.config)
+        self.config.dtype = model.dtype
+
+    def checkpoint(self) -> Checkpoint:
+        return ModelCheckpoint(self._model)
+
+    def generation_config(self) -> GenerationConfig:
+        return copy.deepcopy(self._model.generation_config)
+
+    def tokenizer(self) -> Any:
+        return self._tokenizer
+
+
+class FolderSource(ModelSource):
+    def __init__(
+        self, model_id: str | os.PathLike[str], config: PretrainedConfig | None = None, **hub_options: Any
+    ) -> None:
+        self._model_id, self._hub_options, self._manifest = model_id, hub_options, None
+        self.origin = {"checkpoint_id": str(model_id), "checkpoint_revision": hub_options.get("revision")}
+        self._folder = hub.find_folder(model_id, False, **hub_options)
+        if saved.is_saved_model(self._folder):
+            self._manifest = saved.read_manifest(self._folder)
+            self.stored = NxDNeuronConfig.from_pretrained(self._folder)
+            self.origin = {name: getattr(self.stored, name) for name in self.origin}
+        elif (self._folder / CONFIG_FILE).exists():
+            self._follow_optimum_export()
+        self.config = config or read_config(self._folder)
+
+    def _follow_optimum_export(self) -> None:
+        """optimum-neuron's folder has the shapes and names the checkpoint, whose weights it does not hold."""
+        if "_serialized_key" not in read_json(self._folder / CONFIG_FILE):
+            raise FileNotFoundError(
+                f"{self._folder} has a {CONFIG_FILE} but no {saved.MANIFEST}. If it is a saved model, copy or export "
+                f"it again. If it is a checkpoint, move {CONFIG_FILE} away and pass `neuron_config`."
+            )
+        self.stored = stored = NxDNeuronConfig.from_pretrained(self._folder)
+        if stored.checkpoint_id is None:
+            raise ValueError(f"{self._folder / CONFIG_FILE} names no `checkpoint_id`. Run it with `from_optimum`.")
+        logger.warning(
+            "optimum-neuron compiled %s: using its shapes to compile %s again. `from_optimum` runs it as it is.",
+            self._folder,
+            stored.checkpoint_id,
+        )
+        self.origin = {name: getattr(stored, name) for name in self.origin}
+        self._model_id = stored.checkpoint_id
+        self._hub_options |= {"revision": stored.checkpoint_revision}
+
+    def weights_folder(self) -> Path:
+        return hub.find_folder(self._model_id, True, **self._hub_options)
+
+    def checkpoint(self) -> Checkpoint:
+        folder = self.weights_folder()
+        if self._manifest is not None:
+            saved.check_files(folder, self._manifest)
+        return FolderCheckpoint(folder, self.config)
+
+    def generation_config(self) -> GenerationConfig:
+        return hub.read_defaults(self._folder, self.config)
+
+    def tokenizer(self) -> Any:
+        return hub.read_tokenizer(self._folder)
+
+    def compiled_folder(self, config: NxDNeuronConfig, backend: str) -> Path | None:
+        if self._manifest is None:
+            return None
+        if self._manifest["backend"] != backend:
+            was = self._manifest["backend"]
+            logger.warning("%s was saved for `%s`: compiling it again for `%s`.", self._folder, was, backend)
+            return None
+        if config != self.stored:
+            logger.warning("`neuron_config` differs from %s: compiling the model again.", self._folder / CONFIG_FILE)
+            return None
+        return self._folder
+
+
+def default_config(config: PretrainedConfig, for_neuron: bool, fields: dict[str, Any]) -> NxDNeuronConfig:
+    family_of(config)
+    defaults = {
+        "sequence_length": min(config.max_position_embeddings, DEFAULT_MAX_LENGTH),
+        "torch_dtype": config.dtype if config.dtype in DTYPES.values() else torch.float32,
+        "on_device_sampling": True,
+        "target": host.local_target() if for_neuron else None,
+    }
+    chosen = NxDNeuronConfig.from_dict(defaults | fields)
+    if for_neuron and "tp_degree" not in fields:
+        return dataclasses.replace(chosen, tp_degree=host.default_degree(chosen.target))
+    return chosen

@@ -1,0 +1,170 @@
+import dataclasses
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from nxd_generation import NeuronModelForCausalLM
+from tests.standin import SDK
+from tests.tiny import (
+    VOCAB,
+    answers,
+    build_model,
+    compile_model,
+    make_prompts,
+    neuron_config,
+    reference,
+    run,
+    tiny_model,
+)
+
+pytestmark = pytest.mark.xla
+
+PROMPTS = make_prompts(9, 2)
+EXPECTED = reference(tiny_model(), PROMPTS, max_new_tokens=8)
+SMALL = {"batch_size": 2, "sequence_length": 32}
+
+LOAD = """
+import json, pathlib, sys
+from nxd_generation import NeuronModelForCausalLM
+from nxd_generation.planning import host
+from tests.tiny import answers
+host.ROOT = pathlib.Path(sys.argv[1])
+model = NeuronModelForCausalLM.from_pretrained(sys.argv[2])
+import neuronx_distributed
+tokens = answers(model, json.loads(sys.argv[3]), max_new_tokens=8)
+print(json.dumps([model.backend, neuronx_distributed.ModelBuilder.compiled, tokens]))
+"""
+
+
+def compiles():
+    return sys.modules["neuronx_distributed"].ModelBuilder.compiled
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    build_model().save_pretrained(tmp_path / "checkpoint")
+    return tmp_path / "checkpoint"
+
+
+def export(checkpoint, **fields):
+    folder = checkpoint.with_name("saved")
+    NeuronModelForCausalLM.export(checkpoint, neuron_config(**SMALL | fields)).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("degree", [1, 2])
+def test_export_without_a_chip_then_load_in_a_new_process_with_one(machine, checkpoint, tmp_path, degree):
+    machine.install_sdk()
+    folder = export(checkpoint, tp_degree=degree, target="inf2").rename(tmp_path / "moved")
+    shutil.rmtree(checkpoint)
+    machine.plug_in()
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [SDK, machine.site, SDK.parents[2]]))}
+    env["NXD_GENERATION_CACHE"] = str(tmp_path / "empty")
+    del env["NEURON_PLATFORM_TARGET_OVERRIDE"]
+    command = [sys.executable, "-c", LOAD, machine.root, folder, json.dumps(PROMPTS)]
+    assert json.loads(subprocess.check_output(command, env=env)) == ["neuron", [], EXPECTED]
+    if degree == 1:
+        assert (
+            answers(NeuronModelForCausalLM.from_pretrained(folder, backend="eager"), PROMPTS, max_new_tokens=8)
+            == EXPECTED
+        )
+
+
+@pytest.mark.parametrize(
+    ("version", "degree"), [("0.15.22404", 1), ("0.15.22404", 4), ("0.19.28492", 2), ("0.19.28492", 8)]
+)
+def test_logits_stay_on_the_chip_unless_asked_for_in_both_index_orders(machine, version, degree):
+    machine.install_sdk(neuronx_distributed=version).plug_in("inf2.24xlarge", 6)
+    model = compile_model(tiny_model(), "neuron", tp_degree=degree, **SMALL)
+    device = sys.modules["neuronx_distributed.model"].DeviceTensor
+    for options, least, most in [({}, 1, 9 * 2 * 16), ({"output_logits": True}, 8 * 2 * VOCAB * 4, 10**6)]:
+        device.bytes_fetched = 0
+        output = run(model, PROMPTS, max_new_tokens=8, **options)
+        assert output.answers == EXPECTED and least <= output.stats.bytes_to_host == device.bytes_fetched <= most
+
+
+def test_the_compile_cache_serves_other_weights_but_no_other_shape_or_sdk(machine):
+    machine.install_sdk().plug_in()
+    compile_model(tiny_model(), "neuron", **SMALL)
+    other = compile_model(tiny_model(seed=1), "neuron", padding_side="left", **SMALL)
+    assert len(compiles()) == 1 and answers(other, PROMPTS) == reference(tiny_model(seed=1), PROMPTS)
+    compile_model(tiny_model(), "neuron", max_topk=8, **SMALL)
+    compile_model(build_model(rms_norm_eps=0.1), "neuron", **SMALL)
+    machine.install_sdk(neuronx_cc="2.27.0")
+    compile_model(tiny_model(), "neuron", **SMALL)
+    assert len(compiles()) == 4
+
+
+def test_a_saved_model_compiles_again_after_an_sdk_upgrade_and_says_so(machine, checkpoint, caplog):
+    machine.install_sdk(neuronx_distributed="0.17.0").plug_in()
+    folder = export(checkpoint)
+    machine.install_sdk(neuronx_distributed="0.19.0")
+    assert answers(NeuronModelForCausalLM.from_pretrained(folder), PROMPTS, max_new_tokens=8) == EXPECTED
+    assert "neuronx_distributed changed: compiling it again" in caplog.text and len(compiles()) == 2
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected", "optimises_layout"),
+    [
+        ({"target": "inf2.xlarge"}, ["--target trn1", "--lnc=1", "--enable-saturate-infinity"], True),
+        (
+            {"target": "trn1n", "optimize_weight_layout": False, "compiler_args": "--extra"},
+            ["--target trn1", "--extra"],
+            False,
+        ),
+        ({"target": "trn2"}, ["--target trn2", "--lnc=2"], False),
+    ],
+)
+def test_flags_for_each_target(machine, checkpoint, fields, expected, optimises_layout):
+    machine.install_sdk()
+    export(checkpoint, **fields)
+    (call,) = compiles()
+    assert call["priority"] == ("decode_b2_w1_c32" if optimises_layout else None) and call["workers"] >= 1
+    for flags in call["flags"].values():
+        assert all(flag in flags for flag in [*expected, "--auto-cast=none", "--model-type=transformer"])
+
+
+def test_a_failed_compile_names_its_cause_and_logs_and_is_not_cached(machine, checkpoint):
+    machine.install_sdk()
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="failed: unrecognized arguments. The compiler's logs are in /"):
+            export(checkpoint, compiler_args="--no-such-flag")
+
+
+def test_another_target_or_too_few_cores_is_refused_with_the_cure(machine, checkpoint, monkeypatch):
+    machine.install_sdk()
+    folder = export(checkpoint, tp_degree=2, target="inf2")
+    with pytest.raises(RuntimeError, match="no Neuron device here.*aws-neuronx-dkms"):
+        NeuronModelForCausalLM.from_pretrained(folder, backend="neuron")
+    machine.plug_in("trn2.48xlarge")
+    with pytest.raises(RuntimeError, match="built for inf2, and this is trn2.48xlarge.*--instance_type"):
+        NeuronModelForCausalLM.from_pretrained(folder)
+    machine.plug_in("trn1.2xlarge")
+    monkeypatch.setenv("NEURON_RT_VISIBLE_CORES", "1")
+    with pytest.raises(RuntimeError, match="needs 2 NeuronCores, and this process has 1.*NEURON_RT_VISIBLE_CORES"):
+        NeuronModelForCausalLM.from_pretrained(folder)
+    assert len(compiles()) == 1
+
+
+def test_defaults_on_an_instance_use_it_and_all_its_cores(machine, checkpoint):
+    machine.install_sdk().plug_in()
+    config = NeuronModelForCausalLM.get_neuron_config(checkpoint, sequence_length=32)
+    assert (config.target, config.tp_degree) == ("inf2.xlarge", 2)
+    assert NeuronModelForCausalLM.from_pretrained(checkpoint, backend="eager").neuron_config.tp_degree == 1
+    with pytest.raises(RuntimeError, match="needs 4 NeuronCores"):
+        NeuronModelForCausalLM.from_pretrained(checkpoint, dataclasses.replace(config, tp_degree=4))
+
+
+def test_a_failed_run_does_not_spoil_the_next(machine):
+    machine.install_sdk().plug_in()
+    model = build_model()
+    model.model.embed_tokens.weight[300] = torch.inf
+    ours = compile_model(model, "neuron", **SMALL)
+    with pytest.raises(RuntimeError, match="status 1003"):
+        answers(ours, [[5] * 20 + [300]], max_new_tokens=2)
+    assert answers(ours, PROMPTS, max_new_tokens=8) == EXPECTED

@@ -1,0 +1,49 @@
+"""The parity suite. `pytest -m neuron` runs it on a chip; the `xla` lane runs it against the stand-in."""
+
+import pytest
+
+from tests.backends.parity import SHAPES, assert_graphs_match_eager
+from tests.tiny import answers, compile_model, compiled, make_prompts, reference, run, tiny_model
+
+PROMPTS = make_prompts(1, 9, 20)
+
+
+@pytest.fixture(
+    params=[pytest.param("stand-in", marks=pytest.mark.xla), pytest.param("chip", marks=pytest.mark.neuron)]
+)
+def neuron(request):
+    if request.param == "stand-in":
+        request.getfixturevalue("machine").install_sdk().plug_in()
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_every_graph_matches_eager(neuron, family):
+    assert_graphs_match_eager(tiny_model(family), "neuron")
+
+
+@pytest.mark.filterwarnings("ignore:The prompt and its budget")
+@pytest.mark.parametrize(
+    ("family", "degree", "on_device_sampling"), [("llama", 1, False), ("llama", 2, True), ("gpt2", 2, True)]
+)
+def test_generate_equals_transformers_and_the_seeded_cpu(neuron, family, degree, on_device_sampling):
+    model = compile_model(
+        tiny_model(family), "neuron", tp_degree=degree, on_device_sampling=on_device_sampling, **SHAPES
+    )
+    for side in ("left", "right"):
+        assert answers(model, PROMPTS, side, max_new_tokens=99) == reference(tiny_model(family), PROMPTS, max_length=32)
+    for options in (
+        {"top_k": 0},
+        {"top_k": 0, "top_p": 0.999, "temperature": 5.0},
+        {"top_p": 0.7, "repetition_penalty": 0.5},
+    ):
+        options |= {"do_sample": True, "seed": 1, "max_new_tokens": 8, "output_logprobs": True}
+        ours, expected = (run(each, PROMPTS, **options) for each in (model, compiled(family)))
+        assert ours.answers == expected.answers and ours.logprobs.allclose(expected.logprobs, atol=1e-3)
+
+
+def test_bfloat16_stays_close(neuron):
+    model = compile_model(tiny_model(), "neuron", tp_degree=2, torch_dtype="bfloat16", **SHAPES)
+    ours, expected = (
+        run(each, PROMPTS, max_new_tokens=1, output_logits=True).logits[0] for each in (model, compiled())
+    )
+    assert (ours - expected).abs().max() < 0.1 * expected.abs().max()

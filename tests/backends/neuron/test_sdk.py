@@ -1,0 +1,37 @@
+from importlib import metadata
+
+import pytest
+from packaging.requirements import Requirement
+
+from tests.tiny import compile_model, tiny_model
+
+PLACEHOLDERS = {"torch_neuronx": "1.0", "neuronx_cc": "1.0.post1", "neuronx_distributed": "0.1"}
+
+
+def test_a_missing_sdk_is_named_with_the_cure_even_under_auto(machine):
+    machine.plug_in()
+    for backend in ("neuron", "auto"):
+        with pytest.raises(ImportError, match="neuronx_distributed is missing.*pip install --extra-index-url"):
+            compile_model(tiny_model(), backend)
+
+
+@pytest.mark.parametrize("package", PLACEHOLDERS)
+def test_pypis_placeholders_are_recognised(machine, package):
+    machine.install_sdk(**{package: PLACEHOLDERS[package]})
+    with pytest.raises(ImportError, match="empty placeholder"):
+        compile_model(tiny_model(), "neuron")
+
+
+@pytest.mark.parametrize(
+    ("package", "refused", "accepted"),
+    [
+        ("torch-neuronx", ["1.0"], ["2.8.0.2.10.16998", "2.9.0.2.15.32035"]),
+        ("neuronx-cc", ["1.0.post1"], ["2.21.33363.0", "2.26.6360.0"]),
+        ("neuronx-distributed", ["0.1"], ["0.15.22404", "0.19.28492"]),
+        ("torch", ["2.7.1", "2.10.0"], ["2.8.0", "2.9.1"]),
+    ],
+)
+def test_the_neuron_extra_admits_sdk_2_26_to_2_31_and_nothing_else(package, refused, accepted):
+    extra = [Requirement(line) for line in metadata.requires("nxd-generation") if '"neuron"' in line]
+    (requirement,) = (each for each in extra if each.name.replace("_", "-") == package)
+    assert list(requirement.specifier.filter(refused + accepted)) == accepted

@@ -1,0 +1,45 @@
+"""Run by test_distributed.py under torchrun. Each rank writes what it generated."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+
+from nxd_generation import NeuronModelForCausalLM
+from tests.tiny import compile_model, make_prompts, run, tiny_model
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPTS = make_prompts(1, 9, 20)
+SHAPES = {"batch_size": 3, "sequence_length": 32, "prefill_buckets": [8], "batch_buckets": [3]}
+SAMPLED = {"do_sample": True, "seed": 2}
+CALLS = [
+    {},
+    {"repetition_penalty": 0.5, "min_new_tokens": 4, "eos_token_id": [1, 300], "output_logprobs": True},
+    SAMPLED | {"top_k": 0},
+    SAMPLED | {"top_p": 0.8, "frequency_penalty": 1.0},
+    SAMPLED | {"top_k": 0, "top_p": 0.999, "temperature": 4.0},
+    SAMPLED | {"typical_p": 0.9},
+]
+
+
+def generate(kind, degree, folder):
+    if kind == "checkpoint":
+        config = NeuronModelForCausalLM.get_neuron_config(SMOL, tensor_parallel_size=degree, **SHAPES)
+        models = [NeuronModelForCausalLM.from_pretrained(SMOL, config, "cpu")]
+    else:
+        compile_model(tiny_model("qwen2"), tp_degree=degree, **SHAPES).save_pretrained(folder / f"saved{degree}")
+        models = [NeuronModelForCausalLM.from_pretrained(folder / f"saved{degree}", backend="eager")]
+        models += [compile_model(tiny_model(family), "cpu", tp_degree=degree, **SHAPES) for family in ("llama", "gpt2")]
+    calls = CALLS if kind == "tiny" else [CALLS[0], CALLS[3]]
+    results = [run(model, PROMPTS, max_new_tokens=8, **options).answers for model in models for options in calls]
+    # Without a seed, the ranks follow the first one's generator.
+    torch.manual_seed(int(os.environ.get("RANK", 0)))
+    return [*results, run(models[0], PROMPTS, max_new_tokens=4, do_sample=True).answers]
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[2])
+    results = generate(sys.argv[1], int(os.environ["WORLD_SIZE"]), folder)
+    (folder / f"rank{os.environ['RANK']}.json").write_text(json.dumps(results))

@@ -1,0 +1,47 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.backends import ranks
+from tests.tiny import build_model, compile_model, reference, tiny_model, tiny_tokenizer
+
+
+def torchrun(processes, *arguments):
+    """Real processes and gloo, on the loopback interface."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    addresses = ["--master-addr", "127.0.0.1", "--local-addr", "127.0.0.1", "--master-port", str(port)]
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(processes), *addresses, "-m"]
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    return subprocess.check_output(
+        [*command, *map(str, arguments)], cwd=Path(__file__).parents[2], env=env, text=True, timeout=600
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "degree"), [("tiny", 2), ("tiny", 4), pytest.param("checkpoint", 2, marks=pytest.mark.checkpoint)]
+)
+def test_every_rank_gets_the_tokens_of_degree_one(tmp_path, kind, degree):
+    torchrun(degree, "tests.backends.ranks", kind, tmp_path)
+    expected = ranks.generate(kind, 1, tmp_path)
+    for rank in range(degree):
+        assert json.loads((tmp_path / f"rank{rank}.json").read_text()) == expected
+
+
+def test_the_command_answers_once(tmp_path):
+    build_model().save_pretrained(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path)
+    flags = ["--tensor_parallel_size", 2, "--backend", "eager", "--raw", "--prompt", "x", "--max_new_tokens", 5]
+    (tokens,) = reference(tiny_model(), [tiny_tokenizer().encode("x")], max_new_tokens=5)
+    assert torchrun(2, "nxd_generation", "generate", tmp_path, *flags) == tiny_tokenizer().decode(tokens) + "\n"
+
+
+def test_one_process_is_told_about_torchrun():
+    with pytest.raises(ValueError, match="torchrun --nproc-per-node 2"):
+        compile_model(tiny_model(), "cpu", tp_degree=2)

@@ -1,0 +1,44 @@
+import pytest
+
+from nxd_generation.planning import host
+
+
+def test_a_machine_without_a_device(machine):
+    (machine.root / "dev" / "neuronlink").touch()
+    assert (host.has_device(), host.local_target(), host.default_degree("inf2")) == (False, None, 1)
+
+
+@pytest.mark.parametrize(
+    ("instance", "devices", "environment", "cores", "degree"),
+    [
+        ("inf2.xlarge", 1, {}, 2, 2),
+        ("inf2.48xlarge", 12, {"RT_NUM_CORES": "10"}, 10, 8),
+        ("inf2.48xlarge", 12, {"RT_VISIBLE_CORES": "3-5,6", "RT_NUM_CORES": "1"}, 4, 4),
+        ("inf2.48xlarge", 1, {"RT_VISIBLE_CORES": "1,2,3"}, 1, 1),
+        ("trn1.32xlarge", 2, {}, 4, 2),
+        ("trn2.48xlarge", 16, {}, 64, 64),
+        ("trn2.48xlarge", 16, {"LOGICAL_NC_CONFIG": "1"}, 128, 64),
+    ],
+)
+def test_cores_come_from_local_files_and_the_environment(
+    machine, monkeypatch, instance, devices, environment, cores, degree
+):
+    machine.plug_in(instance, devices)
+    for name, value in environment.items():
+        monkeypatch.setenv(f"NEURON_{name}", value)
+    assert (host.local_target(), host.available_cores(instance), host.default_degree(None)) == (instance, cores, degree)
+
+
+def test_an_unlisted_size_or_a_hidden_product_name_still_gives_the_family(machine):
+    assert machine.plug_in("trn2.3xlarge") and host.local_target() == "trn2"
+    info = machine.plug_in("").root / "sys/devices/virtual/neuron_device/neuron0/info/architecture"
+    info.mkdir(parents=True)
+    (info / "instance_type").write_text("Inf2\n")
+    assert host.local_target() == "inf2"
+
+
+@pytest.mark.parametrize("name", ["NEURON_LOGICAL_NC_CONFIG", "NEURON_RT_VISIBLE_CORES"])
+def test_a_bad_variable_is_named(machine, monkeypatch, name):
+    monkeypatch.setenv(name, "two")
+    with pytest.raises(ValueError, match=name):
+        host.available_cores("inf2")
