@@ -56,8 +56,8 @@ def neuron_config(**fields):
     return NxDNeuronConfig(**defaults | fields)
 
 
-def compile_model(model, backend="eager", **fields):
-    return NeuronModelForCausalLM.from_model(model, neuron_config(**fields), backend=backend)
+def compile_model(model, backend="eager", draft=None, **fields):
+    return NeuronModelForCausalLM.from_model(model, neuron_config(**fields), backend=backend, draft_model=draft)
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from .messages import check_choice, check_integer, suggest
 
 CONFIG_FILE = "neuron_config.json"
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-TARGETS = ("inf2", "trn1", "trn1n", "trn2")
+TARGETS = ("inf2", "trn1", "trn1n", "trn2", "trn2u")
 
 _DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _FOLLOWERS = {

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from nxd_generation import NeuronModelForCausalLM
+from tests.drafts import NO_GATE, counts, draft_model
 from tests.tiny import compile_model, make_prompts, run, tiny_model
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -24,6 +25,17 @@ CALLS = [
 ]
 
 
+def speculate(degree):
+    shapes, draft, results = SHAPES | {"tp_degree": degree, "speculation_length": 3}, draft_model("partial"), []
+    fused, separate = compile_model(tiny_model(), "cpu", draft, **shapes), compile_model(tiny_model(), **shapes)
+    for model, assistant in ((fused, None), (separate, draft)):
+        for options in (CALLS[0], CALLS[3], {"fsd_threshold": 0.1}):
+            output = run(model, PROMPTS, max_new_tokens=6, assistant_model=assistant, **options, **NO_GATE)
+            results.append([output.answers, list(counts(output))])
+    # Timings differ between the ranks, which still have to draft in step.
+    return [*results, run(fused, PROMPTS, max_new_tokens=10, num_assistant_tokens_schedule="auto").answers]
+
+
 def generate(kind, degree, folder):
     if kind == "checkpoint":
         config = NeuronModelForCausalLM.get_neuron_config(SMOL, tensor_parallel_size=degree, **SHAPES)
@@ -34,6 +46,8 @@ def generate(kind, degree, folder):
         models += [compile_model(tiny_model(family), "cpu", tp_degree=degree, **SHAPES) for family in ("llama", "gpt2")]
     calls = CALLS if kind == "tiny" else [CALLS[0], CALLS[3]]
     results = [run(model, PROMPTS, max_new_tokens=8, **options).answers for model in models for options in calls]
+    if kind == "tiny":
+        results += speculate(degree)
     # Without a seed, the ranks follow the first one's generator.
     torch.manual_seed(int(os.environ.get("RANK", 0)))
     return [*results, run(models[0], PROMPTS, max_new_tokens=4, do_sample=True).answers]

@@ -25,7 +25,12 @@ def torchrun(processes, *arguments):
 
 
 @pytest.mark.parametrize(
-    ("kind", "degree"), [("tiny", 2), ("tiny", 4), pytest.param("checkpoint", 2, marks=pytest.mark.checkpoint)]
+    ("kind", "degree"),
+    [
+        ("tiny", 2),
+        pytest.param("tiny", 4, marks=pytest.mark.slow),
+        pytest.param("checkpoint", 2, marks=pytest.mark.checkpoint),
+    ],
 )
 def test_every_rank_gets_the_tokens_of_degree_one(tmp_path, kind, degree):
     torchrun(degree, "tests.backends.ranks", kind, tmp_path)
@@ -34,6 +39,7 @@ def test_every_rank_gets_the_tokens_of_degree_one(tmp_path, kind, degree):
         assert json.loads((tmp_path / f"rank{rank}.json").read_text()) == expected
 
 
+@pytest.mark.slow
 def test_the_command_answers_once(tmp_path):
     build_model().save_pretrained(tmp_path)
     tiny_tokenizer().save_pretrained(tmp_path)

@@ -74,6 +74,8 @@ def test_bench_reports_both_sides(command, checkpoint):
         ("export {model}", "takes MODEL and OUTPUT"),
         ("export {model} --batch_size 0 out", "`batch_size`"),
         ("generate {model} -p \udcff", "UTF-8"),
+        ("generate {model} -p x --fsd_threshold 1", "needs a draft"),
+        ("bench {model} --top_k 3", "only with a draft"),
         ("bench {model} --runs 0", "--runs"),
     ],
 )
@@ -87,3 +89,13 @@ def test_help_does_not_import_torch():
         [sys.executable, "-X", "importtime", "-m", "nxd_generation", "--help"], capture_output=True, text=True
     )
     assert done.returncode == 0 and "export" in done.stdout and "torch" not in done.stderr
+
+
+def test_a_fused_draft_from_export_to_generate_and_bench(command, checkpoint, tmp_path):
+    assert command("export", checkpoint, tmp_path, "--draft_model", checkpoint, *EAGER)[0] == 0
+    flags = ("--assistant_confidence_threshold", 0, *EAGER)
+    _, out, err = command("generate", tmp_path, "-p", "hi", "--max_new_tokens", 11, *flags)
+    assert out == continuation("u:hi;a:", 11) + "\n" and "8 of 8 drafts accepted" in err
+    report = json.loads(command("bench", tmp_path, "--new_tokens", 6, "--runs", 1, "--json", *flags)[1])
+    assert (report["tokens_a_round"], report["acceptance"]) == (5, 1)
+    assert "5.00 tokens a round" in command("bench", tmp_path, "--new_tokens", 6, "--runs", 1, *flags)[1]

@@ -14,7 +14,8 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.mark.parametrize(
-    ("degree", "status", "verdict"), [(1, 1, "It does not fit."), (2, 0, "It fits."), (4, 1, "It does not fit.")]
+    ("degree", "status", "verdict"),
+    [(1, 1, "It does not fit: too little memory."), (2, 0, "It fits."), (4, 1, "It does not fit: too few cores.")],
 )
 def test_plan_needs_only_the_config(command, tmp_path, degree, status, verdict):
     LLAMA_8B.save_pretrained(tmp_path)
@@ -47,7 +48,7 @@ def test_check_names_graph_operation_and_remedy(command, checkpoint, monkeypatch
 @pytest.mark.xla
 def test_check_applies_the_memory_rule(command, checkpoint):
     status, out, _ = command("check", checkpoint, "--batch_size", 200_000)
-    assert status == 1 and "error [memory]" in out
+    assert status == 1 and "error [fit]" in out
 
 
 @pytest.mark.xla
@@ -86,3 +87,20 @@ def test_export_and_verify_on_the_stand_in(command, checkpoint, machine, tmp_pat
 @pytest.mark.checkpoint
 def test_verify_passes_a_real_checkpoint_in_16_bit_arithmetic(command):
     assert command("verify", SMOL, "--backend", "eager", "--max_length", 24, "--new_tokens", 4)[0] == 0
+
+
+@pytest.mark.parametrize("flags", [(), ("--speculation_length", 3), ("--draft_model", "{model}")])
+def test_verify_uses_the_saved_back_end_runs_its_graphs_and_checks_the_sampler(
+    command, checkpoint, tmp_path, monkeypatch, flags
+):
+    flags = [str(flag).format(model=checkpoint) for flag in flags]
+    command(
+        "export", checkpoint, tmp_path, "--backend", "eager", "--sequence_length", 200, "--prefill_buckets", 16, *flags
+    )
+    status, out, _ = command("verify", tmp_path)
+    assert status == 0 and "back end: eager" in out and "not run" not in out and "DIFFERS" not in out
+    assert "not run: " in command("verify", tmp_path, "--max_length", 40)[1]
+
+    monkeypatch.setattr(Ops, "topk", lambda self, x, k: torch.topk(x, k, largest=False))
+    status, out, _ = command("verify", tmp_path, "--max_length", 40)
+    assert status == 1 and "unfiltered agrees; top-k with penalties DIFFERS" in out

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from nxd_generation import NeuronModelForCausalLM, NxDNeuronConfig, Sampler, from_optimum
+from tests.drafts import NO_GATE, K, draft_model, expected_rounds
 from tests.tiny import Recorder, answers, build_model, make_prompts, reference, run, tiny_model
 
 pytestmark = [pytest.mark.xla, pytest.mark.filterwarnings("ignore:It seems this is running on a CPU-only")]
@@ -108,3 +109,13 @@ def test_a_folder_is_loaded_by_optimum_neuron(optimum_config, monkeypatch):
     assert answers(from_optimum("folder"), PROMPTS, max_new_tokens=3) == reference(
         tiny_model(), PROMPTS, max_new_tokens=3
     )
+
+
+@pytest.mark.parametrize("on_device_sampling", [False, True])
+def test_its_compiled_models_speculate_in_a_batch_up_to_the_last_slot(optimum_config, on_device_sampling):
+    target = from_optimum(Compiled(optimum_config(speculation_length=K)))
+    draft = from_optimum(Compiled(optimum_config(on_device_sampling=on_device_sampling), draft_model("partial")))
+    output = run(target, PROMPTS, assistant_model=draft, max_length=32, **NO_GATE)
+    assert output.answers == reference(tiny_model(), PROMPTS, max_length=32)
+    rows = [expected_rounds(draft_model("partial"), *row) for row in zip(PROMPTS, output.answers, strict=True)]
+    assert output.stats.accepted_tokens == sum(accepted for _, _, accepted in rows) > 0

@@ -46,3 +46,11 @@ def test_the_widest_prefill_graph_can_be_capped(field):
 def test_an_unplanned_shape_raises():
     with pytest.raises(ValueError, match="No decode graph was compiled for 2 rows"):
         GraphTable(plan()).find("decode", 2, 1, 10)
+
+
+@pytest.mark.parametrize("length", [4096, 32768])
+@pytest.mark.parametrize(("is_fused", "first"), [(False, "decode"), (True, "fused")])
+def test_speculation_brings_it_to_twelve_at_most(length, is_fused, first):
+    config = NxDNeuronConfig(sequence_length=length, batch_size=32, speculation_length=5)
+    shapes = plan_graphs(config, few_buckets(config), is_fused)
+    assert len(shapes) <= 12 and shapes[0].kind == first

@@ -70,3 +70,9 @@ def test_longrope_is_refused_by_name():
 def test_a_sequence_longer_than_the_model_is_refused():
     with pytest.raises(ValueError, match="sequence_length.*max_position_embeddings"):
         compile_model(tiny_model("gpt2"), sequence_length=tiny.FAMILIES["gpt2"]["n_positions"] + 1)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_only_buffers_are_the_state(family):
+    buffers = compile_model(tiny_model(family))._runner.backend._graphs.named_buffers()
+    assert {name.rpartition(".")[2] for name, _ in buffers} == {"keys", "values", "history"}

@@ -30,7 +30,7 @@ def test_cores_come_from_local_files_and_the_environment(
 
 
 def test_an_unlisted_size_or_a_hidden_product_name_still_gives_the_family(machine):
-    assert machine.plug_in("trn2.3xlarge") and host.local_target() == "trn2"
+    assert machine.plug_in("trn2.9xlarge") and host.local_target() == "trn2"
     info = machine.plug_in("").root / "sys/devices/virtual/neuron_device/neuron0/info/architecture"
     info.mkdir(parents=True)
     (info / "instance_type").write_text("Inf2\n")
@@ -42,3 +42,8 @@ def test_a_bad_variable_is_named(machine, monkeypatch, name):
     monkeypatch.setenv(name, "two")
     with pytest.raises(ValueError, match=name):
         host.available_cores("inf2")
+
+
+def test_a_named_instance_type_gets_the_degree_that_it_would_choose_itself(machine):
+    assert [host.default_degree(name) for name in ("inf2.xlarge", "inf2.24xlarge", "trn2.3xlarge")] == [2, 8, 4]
+    assert machine.plug_in() and (host.default_degree("trn1"), host.default_degree("inf2.48xlarge")) == (2, 24)

@@ -47,6 +47,8 @@ def test_llama_70b_needs_a_large_instance_and_compiles_fewer_graphs_at_once_on_a
 
 def test_export_refuses_what_cannot_fit_before_it_looks_for_weights(tmp_path):
     LLAMA_8B.save_pretrained(tmp_path)
-    config = NeuronModelForCausalLM.get_neuron_config(tmp_path, instance_type="inf2.xlarge", torch_dtype="bfloat16")
+    config = NeuronModelForCausalLM.get_neuron_config(
+        tmp_path, instance_type="inf2.xlarge", tensor_parallel_size=1, torch_dtype="bfloat16"
+    )
     with pytest.raises(ValueError, match="does not fit inf2.xlarge.*Set `tp_degree` to one of 2"):
         NeuronModelForCausalLM.export(tmp_path, config, backend="eager")

@@ -6,6 +6,7 @@ from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWa
 
 from nxd_generation.ops import Ops
 from nxd_generation.sampling.filters import filtered_probs
+from nxd_generation.sampling.host import HostSampler
 from nxd_generation.sampling.params import SamplingParams, Settings
 from nxd_generation.sampling.vocabulary import Vocabulary
 
@@ -48,14 +49,23 @@ def test_top_p_keeps_the_token_that_crosses_it():
 
 
 @pytest.mark.parametrize("settings", [{"top_k": 2}, {"top_p": 0.5}, {"top_p": 0.7}, {"top_k": 3, "top_p": 0.6}])
-def test_ties_fall_as_in_transformers(settings):
+def test_as_many_tied_tokens_stay_as_in_transformers(settings):
     logits = torch.tensor([1.0, 0.0, 1.0, 2.0, 1.0, -1.0, 1.0, -2.0])
     probs, overflow = ours(logits, 7, **settings)
     assert not overflow
-    torch.testing.assert_close(probs, theirs(logits, **settings))
+    torch.testing.assert_close(probs.sort().values, theirs(logits, **settings).sort().values)
 
 
 def test_flat_logits_are_never_cut_short_in_silence():
     probs, overflow = ours(torch.zeros(1000), 256)
     assert not overflow and (probs > 0).all()
     assert ours(torch.zeros(1000), 256, top_p=0.9)[1]
+
+
+@pytest.mark.parametrize("top_p", [0.3, 0.6, 0.8])
+def test_graph_and_host_keep_the_same_of_many_tied_tokens(top_p):
+    logits = (4 * torch.randn(500)).round() / 2
+    probs, overflow = ours(logits, 256, top_p=top_p)
+    host = HostSampler(SamplingParams(is_sampled=True, top_p=top_p)).warp([0], logits).softmax(-1)
+    assert not overflow and (probs > 0).equal(host > 0)
+    torch.testing.assert_close(probs.sort().values, theirs(logits, top_p=top_p).sort().values)

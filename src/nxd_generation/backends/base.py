@@ -11,7 +11,7 @@ from torch import Tensor
 from ..config import NxDNeuronConfig
 from ..graphs.blueprint import Blueprint
 from ..graphs.inputs import GraphInputs
-from ..graphs.shapes import Buckets, GraphShape, few_buckets, plan_graphs
+from ..graphs.shapes import Buckets, GraphShape, few_buckets
 
 
 class Backend(ABC):
@@ -20,7 +20,7 @@ class Backend(ABC):
     def __init__(self, blueprint: Blueprint) -> None:
         self.blueprint, self.config = blueprint, blueprint.config
         self.target = self.config.target  # the instance that the model has to fit, if any
-        self.shapes = plan_graphs(self.config, self.default_buckets(self.config))
+        self.shapes = blueprint.plan_graphs(self.default_buckets)
 
     @staticmethod
     def default_buckets(config: NxDNeuronConfig) -> Buckets:

@@ -10,9 +10,10 @@ from transformers import GenerationConfig, TextStreamer
 
 from ..generation.model import NeuronModelForCausalLM
 from ..generation.options import resolve_options
+from ..generation.sources import FolderSource
 from ..stats import Stats
 from .arguments import GENERATE_FLAGS
-from .loading import given, load_model, neuron_config, open_source, say
+from .loading import given, load_model, neuron_config, say
 
 DEFAULT_NEW_TOKENS = 256
 
@@ -20,13 +21,12 @@ DEFAULT_NEW_TOKENS = 256
 class Answerer:
     """Checks the flags and reads the tokenizer at once. The model loads when it is first needed."""
 
-    def __init__(self, args: Namespace) -> None:
-        self.args, self.options = args, given(args, GENERATE_FLAGS)
+    def __init__(self, args: Namespace, source: FolderSource, **config_defaults: Any) -> None:
+        self.args, self.source, self.options = args, source, given(args, GENERATE_FLAGS)
         if self.options.keys() & {"temperature", "top_k", "top_p", "min_p", "seed"}:
             self.options.setdefault("do_sample", True)
-        resolve_options(GenerationConfig(), None, self.options)
-        self.source = open_source(args)
-        self.config, self.tokenizer = neuron_config(args, self.source), self.source.tokenizer()
+        resolve_options(GenerationConfig(), None, self.options, has_draft=source.draft is not None)
+        self.config, self.tokenizer = neuron_config(args, source, **config_defaults), source.tokenizer()
         if self.tokenizer is None:
             raise ValueError(f"{args.model} has no tokenizer. Save one in its folder with `tokenizer.save_pretrained`.")
         self.preamble = [{"role": "system", "content": args.system}] if args.system is not None else []
@@ -76,7 +76,8 @@ def _summary(prompt_length: int, stats: Stats, reason: str) -> str:
     rate = (
         (stats.generated_tokens - 1) / stats.decode_seconds if decoded else stats.generated_tokens / stats.total_seconds
     )
+    drafts = f"{stats.accepted_tokens} of {stats.drafted_tokens} drafts accepted; " if stats.rounds else ""
     return (
         f"[{prompt_length} prompt tokens in {stats.prefill_seconds:.2f} s; "
-        f"{stats.generated_tokens} new tokens at {rate:.1f} tokens/s; ended by {reason}]"
+        f"{stats.generated_tokens} new tokens at {rate:.1f} tokens/s; {drafts}ended by {reason}]"
     )

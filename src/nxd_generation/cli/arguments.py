@@ -13,6 +13,7 @@ CONFIG_FLAGS: dict[str, dict[str, Any]] = {
     "sequence_length": {"type": int, "help": "prompt plus answer (default: the model's, up to 4096)"},
     "torch_dtype": {"help": "float32, bfloat16 or float16 (default: the checkpoint's)"},
     "on_device_sampling": {"action": argparse.BooleanOptionalAction, "help": "sample inside the graph (default: yes)"},
+    "speculation_length": {"type": int, "help": "tokens that a round verifies (default with a draft: 5)"},
     "max_topk": {"type": int, "help": "how many tokens the graph ranks (default: 256)"},
     "prefill_buckets": {"type": int, "nargs": "+", "metavar": "N", "help": "widths of the prefill graphs"},
     "cache_buckets": {"type": int, "nargs": "+", "metavar": "N", "help": "cache lengths that graphs read"},
@@ -31,6 +32,12 @@ GENERATE_FLAGS: dict[str, dict[str, Any]] = {
     "seed": {"type": int},
     "repetition_penalty": {"type": float},
     "stop_strings": {"action": "append", "metavar": "TEXT", "help": "may be repeated"},
+    "num_assistant_tokens": {"type": int, "help": "drafts a round; 0 turns the draft off"},
+    "num_assistant_tokens_schedule": {"metavar": "NAME", "help": "constant, heuristic, heuristic_transient or auto"},
+    "assistant_confidence_threshold": {"type": float, "metavar": "P", "help": "end a draft below this (default: 0.4)"},
+    "block_verification": {"action": argparse.BooleanOptionalAction, "help": "for sampled drafts (default: yes)"},
+    "fsd_threshold": {"type": float, "help": "fuzzy acceptance, which is lossy (default: 0, off)"},
+    "fsd_div_type": {"metavar": "NAME", "help": "kl, js, draft_tokens or tv"},
 }
 
 
@@ -71,13 +78,16 @@ def _command(commands: Any, name: str, summary: str, paths: str = "MODEL") -> ar
     )
     for flag, settings in CONFIG_FLAGS.items():
         _flag(group, flag, **settings)
+    _flag(group, "draft_model", metavar="MODEL", help="a smaller model to fuse in, for speculative decoding")
     _flag(group, "revision", help="a branch, tag or commit on the Hub")
     _flag(group, "cache_dir", help="where Hub downloads go")
     return parser
 
 
-def _add_generation_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("generating", "Defaults come from the checkpoint's generation config.")
+def _add_generation_flags(
+    parser: argparse.ArgumentParser, about: str = "Defaults come from the checkpoint's generation config."
+) -> None:
+    group = parser.add_argument_group("generating", about)
     _flag(group, "system", metavar="TEXT", help="a system message for the chat template")
     for flag, settings in GENERATE_FLAGS.items():
         _flag(group, flag, **settings)
@@ -107,7 +117,8 @@ def _build_parser() -> argparse.ArgumentParser:
     _flag(verify, "new_tokens", type=int, default=16, metavar="N", help="for each prompt (default: 16)")
     _flag(verify, "max_length", type=int, default=1100, metavar="N", help="the longest sequence (default: 1100)")
 
-    bench = _command(commands, "bench", "Measure speed and memory, beside transformers in float32.")
+    bench = _command(commands, "bench", "Measure speed and memory: beside transformers, or with and without a draft.")
+    _add_generation_flags(bench, "With a draft: it answers six chat prompts.")
     _flag(bench, "prompt_length", type=int, default=128, metavar="N", help="default: 128")
     _flag(bench, "new_tokens", type=int, default=64, metavar="N", help="default: 64")
     _flag(bench, "runs", type=int, default=3, metavar="N", help="interleaved runs to take the median of (default: 3)")

@@ -12,12 +12,19 @@ import torch
 import transformers
 from torch import Tensor
 
+from ..generation.sources import FolderSource
 from ..graphs.module import Graphs
 from ..messages import check_integer, progress
 from ..ops import Ops
-from .loading import load_model, neuron_config, open_source
+from . import bench_draft
+from .arguments import GENERATE_FLAGS
+from .loading import given, load_model, neuron_config, open_source
 
 MIB = 2**20
+_MEMORY_LINE = (
+    "Peak memory beyond the imports: {peak_mib:.0f} MiB, "
+    "{ratio:.2f}x weights ({weights_mib:.0f}) plus cache ({cache_mib:.0f})"
+)
 
 
 class _Clock:
@@ -62,8 +69,32 @@ def _memory(model: Any, after_imports: int) -> dict[str, float]:
 def run(args: Namespace) -> None:
     for name, low in (("prompt_length", 1), ("new_tokens", 2), ("runs", 1)):
         check_integer(f"--{name}", getattr(args, name), low)
-    after_imports, length = peak_memory(), args.prompt_length + args.new_tokens
-    source = open_source(args)
+    after_imports, source = peak_memory(), open_source(args)
+    if source.draft is not None:
+        model, figures = bench_draft.measure(args, source)
+        memory = _memory(model, after_imports)
+    else:
+        model, input_ids = _prepare(args, source)
+        memory = _memory(model, after_imports)  # before the baseline is loaded
+        figures = _compare(args, source, model, input_ids)
+    report = {
+        "model": args.model,
+        "backend": model.backend,
+        "threads": torch.get_num_threads(),
+        "batch_size": model.neuron_config.batch_size,
+        "new_tokens": args.new_tokens,
+        **figures,
+        "memory": memory,
+    }
+    lines = _table(report) if source.draft is None else bench_draft.table(report)
+    print(json.dumps(report, indent=2) if args.json else "\n".join([*lines, _MEMORY_LINE.format(**memory)]))
+
+
+def _prepare(args: Namespace, source: FolderSource) -> tuple[Any, Tensor]:
+    """The model, warmed up, and random prompts (batch, length)."""
+    if flags := given(args, (*GENERATE_FLAGS, "system")):
+        raise ValueError(f"--{next(iter(flags))} applies only with a draft. Without one, bench times greedy decoding.")
+    length = args.prompt_length + args.new_tokens
     config = neuron_config(args, source, sequence_length=length)
     if config.sequence_length < length:
         raise ValueError(
@@ -73,15 +104,10 @@ def run(args: Namespace) -> None:
     shape = (config.batch_size, args.prompt_length)
     input_ids = torch.randint(model.config.vocab_size, shape, generator=torch.Generator().manual_seed(0))
     _rates(model, input_ids, args.new_tokens)
-    report: dict[str, Any] = {
-        "model": args.model,
-        "backend": model.backend,
-        "threads": torch.get_num_threads(),
-        "batch_size": config.batch_size,
-        "prompt_length": args.prompt_length,
-        "new_tokens": args.new_tokens,
-        "memory": _memory(model, after_imports),  # before the baseline is loaded
-    }
+    return model, input_ids
+
+
+def _compare(args: Namespace, source: FolderSource, model: Any, input_ids: Tensor) -> dict[str, Any]:
     contenders = {"nxd_generation": model}
     if args.baseline:
         transformers.logging.disable_progress_bar()
@@ -92,25 +118,19 @@ def run(args: Namespace) -> None:
         [_rates(contender, input_ids, args.new_tokens) for contender in contenders.values()]
         for _ in progress(range(args.runs), "Measuring")
     ]
-    report["tokens_per_second"] = {
+    rates = {
         name: {phase: statistics.median(run[i][j] for run in runs) for j, phase in enumerate(("prefill", "decode"))}
         for i, name in enumerate(contenders)
     }
-    print(json.dumps(report, indent=2) if args.json else _table(report))
+    return {"prompt_length": args.prompt_length, "tokens_per_second": rates}
 
 
-def _table(report: dict[str, Any]) -> str:
-    lines = [
-        "{model} on `{backend}`, {threads} threads, batch {batch_size}, {prompt_length} + {new_tokens} tokens".format(
-            **report
-        ),
-        f"{'tokens/s':<22}{'prefill':>10}{'decode':>10}",
-    ]
+def _table(report: dict[str, Any]) -> list[str]:
+    title = "{model} on `{backend}`, {threads} threads, batch {batch_size}, {prompt_length} + {new_tokens} tokens"
+    lines = [title.format(**report), f"{'tokens/s':<22}{'prefill':>10}{'decode':>10}"]
     rates = report["tokens_per_second"]
     lines += [f"{name:<22}{rate['prefill']:>10.1f}{rate['decode']:>10.1f}" for name, rate in rates.items()]
     if len(rates) > 1:
         ours, theirs = rates.values()
         lines.append(f"{'ratio':<22}" + "".join(f"{ours[phase] / theirs[phase]:>9.2f}x" for phase in ours))
-    memory = "Peak memory beyond the imports: {peak_mib:.0f} MiB, {ratio:.2f}x "
-    memory += "weights ({weights_mib:.0f}) plus cache ({cache_mib:.0f})"
-    return "\n".join([*lines, memory.format(**report["memory"])])
+    return lines

@@ -6,11 +6,11 @@ import sys
 from argparse import Namespace
 
 from .answering import DEFAULT_NEW_TOKENS, Answerer
-from .loading import say
+from .loading import open_source, say
 
 
 def run(args: Namespace) -> None:
-    answerer = Answerer(args)
+    answerer = Answerer(args, open_source(args))
     if not answerer.tokenizer.chat_template:
         raise ValueError(f"{args.model} has no chat template. Use `nxd-generation generate` to continue a text.")
     agree = answerer.model._runner.agree

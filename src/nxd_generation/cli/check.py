@@ -7,7 +7,6 @@ from collections import Counter
 from ..backends.neuron.backend import NeuronBackend
 from ..backends.xla.hlo import parse_hlo
 from ..backends.xla.rules import apply_rules
-from ..graphs.shapes import few_buckets, plan_graphs
 from ..planning.plan import check_fit
 from .loading import outline
 
@@ -19,7 +18,7 @@ def run(args: Namespace) -> int:
     os.environ["PJRT_DEVICE"] = "CPU"  # lowering must not claim the chip
     from ..backends.xla.lowering import lower_graphs
 
-    for shape, hlo in lower_graphs(blueprint, plan_graphs(config, few_buckets(config))):
+    for shape, hlo in lower_graphs(blueprint, blueprint.plan_graphs()):
         instructions = parse_hlo(hlo)
         findings, opcodes = apply_rules(instructions), Counter(instruction.opcode for instruction in instructions)
         errors += sum(finding.rule.is_error for finding in findings)
@@ -30,7 +29,7 @@ def run(args: Namespace) -> int:
     try:
         check_fit(blueprint, config.target or "trn1")
     except ValueError as error:
-        print(f"error [memory] {error}")
+        print(f"error [fit] {error}")
         errors += 1
 
     if errors:

@@ -5,6 +5,7 @@ from argparse import Namespace
 
 from ..backends.distributed import count_processes
 from .answering import Answerer
+from .loading import open_source
 
 
 def run(args: Namespace) -> None:
@@ -13,7 +14,7 @@ def run(args: Namespace) -> None:
     text = args.prompt if args.prompt is not None or sys.stdin.isatty() else sys.stdin.read().rstrip("\r\n")
     if not text:
         raise ValueError("The prompt is empty. Give one with --prompt, or on standard input.")
-    answerer = Answerer(args)
+    answerer = Answerer(args, open_source(args))
     if answerer.tokenizer.chat_template and not args.raw:
         answerer.answer(answerer.encode_chat([{"role": "user", "content": text}]))
     elif args.system is not None:

@@ -24,7 +24,8 @@ def given(args: Namespace, names: Iterable[str]) -> dict[str, Any]:
 
 
 def open_source(args: Namespace) -> FolderSource:
-    return FolderSource(args.model, **given(args, ("revision", "cache_dir")))
+    hub_options = given(args, ("revision", "cache_dir"))
+    return FolderSource(args.model, **hub_options).with_draft(args.draft_model, **hub_options)
 
 
 def neuron_config(args: Namespace, source: FolderSource, **defaults: Any) -> NxDNeuronConfig:

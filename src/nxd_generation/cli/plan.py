@@ -63,9 +63,16 @@ def _describe(report: dict[str, Any]) -> str:
             f"of {gib['host_bytes']:.0f} GiB of host memory{cure}",
             f"Degrees that AWS lists: {_join(report['listed_degrees'])}; that fit: {_join(report['fitting_degrees'])}",
             f"Bandwidth bound on tokens/s a row without speculation (a bound, not a forecast): {bounds}",
-            "It fits." if report["fits"] else "It does not fit.",
+            _verdict(report),
         ]
     )
+
+
+def _verdict(report: dict[str, Any]) -> str:
+    if not report["fits"]:
+        return f"It does not fit: too {'few cores' if report['tp_degree'] > report['cores'] else 'little memory'}."
+    is_listed = report["tp_degree"] in report["listed_degrees"]
+    return "It fits." if is_listed else "It fits, but AWS does not list this degree, and it may not run."
 
 
 def _join(degrees: Any) -> str:

@@ -5,7 +5,7 @@ import platform
 from argparse import Namespace
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..messages import check_integer, progress
 from ..planning.host import local_target
+from ..sampling.params import SamplingParams
 from .loading import load_model, neuron_config, open_source
 
 TEXT = (
@@ -22,6 +23,12 @@ TEXT = (
 )
 FLOAT32_TOLERANCE = 1e-4  # of the largest logit
 ROUNDING_ALLOWANCE = 3  # times the error that transformers itself makes in the same 16-bit type
+SAMPLER_TOLERANCE = 1e-3  # in probability
+SAMPLERS: dict[str, dict[str, Any]] = {
+    "unfiltered": {"top_k": 0},
+    "top-k with penalties": {"top_k": 20, "repetition_penalty": 1.3, "frequency_penalty": 0.5},
+    "top-p with min-p": {"top_k": 0, "top_p": 0.7, "min_p": 0.02, "temperature": 0.8},
+}
 _PACKAGES = (
     "nxd-generation",
     "torch",
@@ -37,28 +44,46 @@ def run(args: Namespace) -> int:
     check_integer("--new_tokens", args.new_tokens, 2)
     check_integer("--max_length", args.max_length, args.new_tokens + 1)
     source = open_source(args)
+    if args.backend == "auto" and source.saved_backend:
+        args.backend = source.saved_backend  # passing on another one would prove nothing about what was compiled
     model = load_model(args, source, neuron_config(args, source))
-    backend, config = model._runner.backend, model.neuron_config
-    new_tokens = min(args.new_tokens, config.sequence_length - 1)
-    prompts = _prompts(model, min(args.max_length, config.sequence_length) - new_tokens, new_tokens)
-    sequences, logits, device_tokens = _generate(model, prompts, new_tokens)
+    config, shapes = model.neuron_config, model._runner.backend.shapes
+    steps = min(args.new_tokens, config.sequence_length - 1)
+    prompts = _prompts(model, min(args.max_length, config.sequence_length) - steps, steps)
+    # A verify graph needs a draft, and the model itself will do.
+    drafting = {"assistant_model": model} if config.speculation_length and source.draft is None else {}
+    runs = [_greedy(model, prompts, steps, num_assistant_tokens=0)]
+    if config.speculation_length:
+        runs.append(_greedy(model, prompts, steps, assistant_confidence_threshold=0, **drafting))
+    sequences = [sequence for run in runs for sequence in run.sequences]
+    logits, device_tokens = torch.cat([run.logits for run in runs]), torch.cat([run.device_tokens for run in runs])
+    samplers = {name: _samplers_agree(model, prompts[0], steps, options) for name, options in SAMPLERS.items()}
 
-    expected, tolerance = _reference(source.weights_folder(), model, sequences, new_tokens)
+    expected, tolerance = _reference(source.weights_folder(), model, sequences, steps)
     errors = (logits - expected).abs().amax((1, 2))
     # A token may differ only where the logits' error can explain it: both candidates may be off, in opposite ways.
-    chosen = torch.tensor([sequence[-new_tokens:] for sequence in sequences])
+    chosen = torch.tensor([sequence[-steps:] for sequence in sequences])
     gaps = expected.amax(-1) - expected.gather(-1, chosen[..., None])[..., 0]
-    samplers_agree = (device_tokens == chosen).all(1)
-    passed = bool((errors <= tolerance).all() and (gaps <= 2 * tolerance).all() and samplers_agree.all())
+    samplers["greedy"] = device_tokens.equal(chosen)
+    passed = bool((errors <= tolerance).all() and (gaps <= 2 * tolerance).all()) and all(samplers.values())
 
     print(f"model: {args.model} ({model.config.model_type})")
-    print(f"back end: {model.backend}, {len(backend.shapes)} graphs, on {local_target() or platform.machine()}")
+    print(f"back end: {model.backend}, on {local_target() or platform.machine()}")
     print(f"neuron_config: {json.dumps(config.to_dict())}")
     print(f"versions: Python {platform.python_version()}, {', '.join(_versions())}")
-    print("prompt length  logit error  tokens that differ  largest gap  device = host sampling")
-    for prompt, error, gap, agrees in zip(prompts, errors, gaps, samplers_agree, strict=True):
-        differing = f"{int((gap > 0).sum())} of {new_tokens}"
-        print(f"{len(prompt):13}  {error:11.2e}  {differing:>18}  {gap.max():11.2e}  {'yes' if agrees else 'NO':>22}")
+    print("prompt length  drafts  logit error  tokens that differ  largest gap")
+    for row, (sequence, error, gap) in enumerate(zip(sequences, errors, gaps, strict=True)):
+        differing, drafts = f"{int((gap > 0).sum())} of {steps}", "yes" if row >= len(prompts) else "no"
+        print(f"{len(sequence) - steps:13}  {drafts:>6}  {error:11.2e}  {differing:>18}  {gap.max():11.2e}")
+    if config.on_device_sampling:
+        print(
+            "device against host: "
+            + "; ".join(f"{name} {'agrees' if ok else 'DIFFERS'}" for name, ok in samplers.items())
+        )
+    unused = [shape.name for shape in shapes if shape not in model._runner.graphs_used]
+    print(
+        f"graphs run: {len(shapes) - len(unused)} of {len(shapes)}" + f"; not run: {', '.join(unused)}" * bool(unused)
+    )
     print(f"{'PASSED' if passed else 'FAILED'}: the tolerance is {tolerance:.2e} for logits, and twice that for a gap")
     return 0 if passed else 1
 
@@ -75,18 +100,39 @@ def _prompts(model: Any, longest: int, new_tokens: int) -> list[list[int]]:
     return [[pool[(7 * row + i) % len(pool)] for i in range(length)] for row, length in enumerate(clipped)]
 
 
-def _generate(model: Any, prompts: list[list[int]], new_tokens: int) -> tuple[list[list[int]], Tensor, Tensor]:
-    """The sequences, their logits (prompts, steps, vocabulary), and the tokens of a run that fetched no logits."""
-    options = {"max_new_tokens": new_tokens, "use_model_defaults": False}
+class _Run(NamedTuple):
+    sequences: list[list[int]]
+    logits: Tensor  # (prompts, steps, vocabulary)
+    device_tokens: Tensor  # (prompts, steps), from a call that fetched no logits
+
+
+def _greedy(model: Any, prompts: list[list[int]], steps: int, **options: Any) -> _Run:
+    options |= {"max_new_tokens": steps, "use_model_defaults": False}
     size, tokens, logits, device_tokens = model.neuron_config.batch_size, [], [], []
     for start in progress(range(0, len(prompts), size), "Generating"):
         batch = [torch.tensor(prompt) for prompt in prompts[start : start + size]]
         input_ids = torch.nn.utils.rnn.pad_sequence(batch, batch_first=True, padding_value=-1)
         output = model.generate(input_ids, input_ids >= 0, output_logits=True, return_dict_in_generate=True, **options)
-        tokens += output.sequences[:, -new_tokens:].tolist()
+        tokens += output.sequences[:, -steps:].tolist()
         logits.append(torch.stack(output.logits, 1))
-        device_tokens.append(model.generate(input_ids, input_ids >= 0, **options)[:, -new_tokens:])
-    return [a + b for a, b in zip(prompts, tokens, strict=True)], torch.cat(logits), torch.cat(device_tokens)
+        device_tokens.append(model.generate(input_ids, input_ids >= 0, **options)[:, -steps:])
+    return _Run([a + b for a, b in zip(prompts, tokens, strict=True)], torch.cat(logits), torch.cat(device_tokens))
+
+
+def _samplers_agree(model: Any, prompt: list[int], steps: int, options: dict[str, Any]) -> bool:
+    """Whether the graph draws what transformers' processors draw on the host, from the same logits and uniforms."""
+    options = options | {"do_sample": True, "seed": 0, "max_new_tokens": steps, "output_logprobs": True}
+    options |= {"use_model_defaults": False, "num_assistant_tokens": 0}
+    device, host = (model.generate(torch.tensor([prompt]), output_scores=on, **options) for on in (False, True))
+    for step, scores in enumerate(host.scores):
+        position, probs = len(prompt) + step, scores[0].double().softmax(-1)
+        token, uniform = int(device.sequences[0, position]), SamplingParams(seed=0).uniform(position)
+        is_drawn = probs[:token].sum() - SAMPLER_TOLERANCE <= uniform <= probs[: token + 1].sum() + SAMPLER_TOLERANCE
+        if not is_drawn or abs(device.sampled_logprobs[0, step] - probs[token].log()) > 10 * SAMPLER_TOLERANCE:
+            return False
+        if token != host.sequences[0, position]:
+            break  # the uniform fell on an edge, and the two texts part here
+    return True
 
 
 def _reference(folder: Path, model: Any, sequences: list[list[int]], steps: int) -> tuple[Tensor, float]:

@@ -3,41 +3,94 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
-from ..runners.base import Outcome
+from ..runners.base import Draft, Outcome, Row
+from ..sampling.choose import Chooser, Drafts
 from ..sampling.host import HostSampler
+from ..sampling.params import Settings
+from ..sampling.vocabulary import Vocabulary
 from .request import Request
 
 
 class BatchProcessor(Protocol):
-    """Logits processors that must see all rows at once."""
+    """Logits processors that must see all rows at once. With drafts there is only ever one row."""
 
     types: set[type]
 
-    def process(self, requests: Sequence[Request], scores: Sequence[Tensor]) -> Sequence[Tensor]:
-        """scores: one (vocabulary,) for each request."""
+    def process(
+        self, requests: Sequence[Request], tokens: Sequence[list[int]], scores: Sequence[Tensor]
+    ) -> Sequence[Tensor]:
+        """scores: for each request, the (vocabulary,) that follows its `tokens`."""
 
 
-def sample_on_host(pending: Sequence[tuple[Request, Outcome]], shared: BatchProcessor | None) -> None:
-    """Fill in each outcome's token."""
-    samplers, logits = [], []
-    for request, outcome in pending:
-        request.sampler = request.sampler or HostSampler(request.params, shared.types if shared else ())
-        assert outcome.logits is not None
-        samplers.append(request.sampler)
-        logits.append(outcome.logits[0])
-    requests = [request for request, _ in pending]
-    scores: Sequence[Tensor] = [s.process(r.tokens, x) for s, r, x in zip(samplers, requests, logits, strict=True)]
+def sample_on_host(pending: Sequence[tuple[Request, Row, Outcome]], shared: BatchProcessor | None) -> None:
+    """Fill in each outcome's tokens."""
+    requests = [request for request, _, _ in pending]
+    logits = [outcome.logits for _, _, outcome in pending if outcome.logits is not None]
+    first = _score(requests, [request.tokens for request in requests], [x[0] for x in logits], shared)
+    for (request, row, outcome), raw, first_scores in zip(pending, logits, first, strict=True):
+        scores = [first_scores]
+        if row.draft.tokens:
+            outcome.tokens = _verify(request, row.draft, raw, scores, shared)
+        else:
+            outcome.tokens = [_sampler(request, shared).pick(len(request.tokens), first_scores)]
+        for token, step_logits, step_scores in zip(outcome.tokens, raw, scores, strict=False):
+            _record(request, outcome, token, step_logits, step_scores)
+
+
+def _sampler(request: Request, shared: BatchProcessor | None) -> HostSampler:
+    request.sampler = request.sampler or HostSampler(request.params, shared.types if shared else ())
+    return request.sampler
+
+
+def _score(
+    requests: Sequence[Request], tokens: Sequence[list[int]], logits: Sequence[Tensor], shared: BatchProcessor | None
+) -> list[Tensor]:
+    samplers = [_sampler(request, shared) for request in requests]
+    scores: Sequence[Tensor] = [s.process(t, x) for s, t, x in zip(samplers, tokens, logits, strict=True)]
     if shared:
-        scores = shared.process(requests, scores)
-    for (request, outcome), sampler, raw, processed in zip(pending, samplers, logits, scores, strict=True):
-        warped = sampler.warp(request.tokens, processed)
-        _record(request, outcome, sampler.pick(len(request.tokens), warped), raw, warped)
+        scores = shared.process(requests, tokens, scores)
+    return [s.warp(t, x) for s, t, x in zip(samplers, tokens, scores, strict=True)]
+
+
+def _verify(
+    request: Request, draft: Draft, logits: Tensor, scores: list[Tensor], shared: BatchProcessor | None
+) -> list[int]:
+    """The round's tokens. `scores` comes with the first position's, and gains the others' as they are needed."""
+    # A processor may keep state, so it is shown no position that plain decoding would not reach.
+    one_by_one = bool(request.params.processors or shared)
+    for count in range(1, len(draft.tokens) + 1):
+        tokens = request.tokens + draft.tokens[:count]
+        if one_by_one:
+            emitted = _accept(request, draft, logits, [*scores, scores[-1]], by_block=False)
+            if len(emitted) <= count or request.reason_to_finish(tokens):
+                return emitted
+        scores += _score([request], [tokens], [logits[count]], shared)
+    return _accept(request, draft, logits, scores, by_block=request.params.by_block and not one_by_one)
+
+
+def _accept(request: Request, draft: Draft, logits: Tensor, scores: list[Tensor], by_block: bool) -> list[int]:
+    """The graph's own rules, on as many drafts as `scores` has steps after its first."""
+    params = request.params
+    count, stacked = len(scores) - 1, torch.stack(scores)[None]
+    settings = Settings.unpack(torch.from_numpy(params.packed)[None])._replace(
+        by_block=stacked.new_tensor([[[by_block]]])
+    )
+    chooser = Chooser(settings, Vocabulary.whole(stacked), max_topk=0)
+    probs, draft_logits = (torch.stack(x[:count])[None] if x else None for x in (draft.probs, draft.logits))
+    drafts = Drafts(stacked.new_tensor(draft.tokens[:count])[None, :, None], probs, draft_logits)
+    waived = chooser.waive(logits[None, : count + 1], stacked, drafts)
+    if params.is_sampled:
+        uniforms = stacked.new_tensor(params.uniforms(len(request.tokens), count))[None, :, None]
+        tokens = chooser.accept_sampled(stacked.softmax(-1), uniforms, drafts, waived)
+    else:
+        tokens = chooser.accept_greedy(chooser.vocabulary.argmax(stacked), drafts, waived)
+    return [int(token) for token in tokens.flatten().tolist() if token >= 0]
 
 
 def _record(request: Request, outcome: Outcome, token: int, logits: Tensor, scores: Tensor) -> None:
-    outcome.tokens.append(token)
     if request.params.logprobs:
         outcome.logprobs.append(float(logits.log_softmax(-1)[token]))
         outcome.sampled_logprobs.append(float(scores.log_softmax(-1)[token]))

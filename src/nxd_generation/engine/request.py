@@ -38,19 +38,21 @@ class Request:
             return "stop"
         return "length" if len(tokens) >= self.max_length else None
 
-    def extend(self, tokens: list[int]) -> int:
-        """Append tokens up to the first that ends the request. Returns how many were taken."""
-        for taken, token in enumerate(tokens, 1):
+    def extend(self, tokens: list[int]) -> None:
+        """Append tokens up to the first that ends the request."""
+        for token in tokens:
             self.tokens.append(token)
             self.finish_reason = self.reason_to_finish(self.tokens)
             if self.finish_reason:
-                return taken
-        return len(tokens)
+                return self._truncate(self.num_generated)
 
     def stop_at(self, num_generated: int) -> None:
         """End the request with that many new tokens, dropping any beyond them."""
         if self.num_generated > num_generated or self.finish_reason != "eos":
             self.finish_reason = "stop"
+        self._truncate(num_generated)
+
+    def _truncate(self, num_generated: int) -> None:
         del self.tokens[self.params.prompt_length + num_generated :]
         for steps in (self.logprobs, self.sampled_logprobs, self.scores, self.logits):
             del steps[num_generated:]

@@ -1,6 +1,7 @@
 """One generate() call, from checked options to its output."""
 
 import time
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,6 +13,7 @@ from transformers import MaxLengthCriteria
 from ..engine.engine import Engine
 from ..engine.request import Request
 from ..runners.base import Runner
+from .assistants import Assistant
 from .lockstep import Lockstep
 from .options import Options
 from .outputs import make_output
@@ -30,7 +32,9 @@ class Hooks:
     tokenizer: Any = None
 
 
-def run_call(runner: Runner, input_ids: Any, attention_mask: Any, options: Options, hooks: Hooks) -> Any:
+def run_call(
+    runner: Runner, input_ids: Any, attention_mask: Any, options: Options, hooks: Hooks, assistant: Assistant
+) -> Any:
     began = time.perf_counter()
     input_ids, mask = read_prompts(input_ids, attention_mask, options, runner)
     check_token_ids("eos_token_id", torch.tensor(options.eos_token_id), runner.vocab_size)
@@ -49,8 +53,16 @@ def run_call(runner: Runner, input_ids: Any, attention_mask: Any, options: Optio
     )
     _check_runnable(runner, requests, options, lockstep)
 
+    speculation = assistant.speculation(runner, requests, options)
+    if speculation and lockstep.processors and len(requests) > 1:
+        warnings.warn(
+            "Decoding without the draft: `logits_processor` has to see all rows in step, and drafts move them apart.",
+            stacklevel=3,
+        )
+        speculation = None
+
     runner.load()
-    engine = Engine(runner, lockstep if lockstep.processors else None)
+    engine = Engine(runner, lockstep if lockstep.processors else None, speculation)
     for request in requests:
         engine.add(request)
     if hooks.streamer is not None:

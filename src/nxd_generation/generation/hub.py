@@ -13,13 +13,21 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 from transformers import AutoTokenizer, GenerationConfig, PretrainedConfig
 
-from ..config import read_json
+from ..config import CONFIG_FILE, read_json
+from ..graphs.blueprint import DRAFT_FOLDER
 from ..messages import suggest
+from ..modeling.checkpoint import INDEX_FILE
+from .saved import MANIFEST
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only")
 
-_SMALL_FILES = ["*.json", "merges.txt", "vocab.txt", "*.model", "*.jinja"]
-_WEIGHT_FILES = ["model*.safetensors", "*.nxd"]
+# A `*` also matches `/`, so each pattern is anchored: repositories keep other formats in subfolders.
+_SMALL_FILES = [
+    *("config.json", "generation_config.json", INDEX_FILE, CONFIG_FILE, MANIFEST, "graphs.json"),
+    *("tokenizer*", "vocab.*", "merges.txt", "spiece.model", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.*", "additional_chat_templates/*", f"{DRAFT_FOLDER}/*.json"),
+]
+_WEIGHT_FILES = ["model*.safetensors", f"{DRAFT_FOLDER}/model*.safetensors", "graphs.nxd"]
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 
 
@@ -45,7 +53,7 @@ def find_folder(model_id: str | os.PathLike[str], weights: bool, **hub_options: 
     patterns = _SMALL_FILES + (_WEIGHT_FILES if weights else [])
     try:
         with contextlib.nullcontext() if weights and sys.stderr.isatty() else _no_progress_bars():
-            return Path(snapshot_download(model_id, allow_patterns=patterns, ignore_patterns=["*/*"], **hub_options))
+            return Path(snapshot_download(model_id, allow_patterns=patterns, **hub_options))
     except HFValidationError:
         raise missing from None
     except OSError as error:

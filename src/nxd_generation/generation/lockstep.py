@@ -34,12 +34,17 @@ class Lockstep:
         self._input_ids, self._steps = left_padded, 0
         self._scores: tuple[Tensor, ...] = ()
 
-    def process(self, requests: Sequence[Request], scores: Sequence[Tensor]) -> Sequence[Tensor]:
+    def process(
+        self, requests: Sequence[Request], tokens: Sequence[list[int]], scores: Sequence[Tensor]
+    ) -> Sequence[Tensor]:
         """Run the user's processors on the running rows' scores, each (vocabulary,). Finished rows get zeros."""
         rows = [self.requests.index(request) for request in requests]
         batch = scores[0].new_zeros(len(self.requests), len(scores[0]))
         batch[rows] = torch.stack(list(scores))
-        processed = self.processors(self._input_ids.clamp(min=0), batch)  # a pad of -1 is no index
+        input_ids = self._input_ids
+        if drafts := tokens[0][len(requests[0].tokens) :]:
+            input_ids = torch.cat([input_ids, torch.tensor([drafts])], 1)
+        processed = self.processors(input_ids.clamp(min=0), batch)  # a pad of -1 is no index
         if not isinstance(processed, Tensor) or processed.shape != batch.shape:
             raise ValueError(f"A logits processor must return scores of the shape it was given, {tuple(batch.shape)}.")
         return [processed[row].float() for row in rows]

@@ -10,6 +10,7 @@ from transformers import GenerationConfig, GenerationMixin, PretrainedConfig
 
 from ..runners.base import Runner
 from ..runners.forward import ForwardRunner
+from .assistants import Assistant
 from .call import Hooks, run_call
 from .options import Options, resolve_options
 from .turns import exclusive
@@ -24,6 +25,7 @@ class NxDGenerationMixin(GenerationMixin):
     kv_cache_populated = False
     device = torch.device("cpu")  # where inputs and outputs live, whatever runs the graphs
     neuron_config: Any
+    _has_fused_draft = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """Optional. Takes the model's `config`, and hands all arguments on to a base class that has a use for them."""
@@ -43,6 +45,7 @@ class NxDGenerationMixin(GenerationMixin):
         logits_processor: Iterable[Any] | None = None,
         stopping_criteria: Iterable[Any] | None = None,
         prefix_allowed_tokens_fn: Callable[[int, Tensor], list[int]] | None = None,
+        assistant_model: Any = None,
         streamer: Any = None,
         tokenizer: Any = None,
         **kwargs: Any,
@@ -64,7 +67,11 @@ class NxDGenerationMixin(GenerationMixin):
             if input_ids is None:
                 input_ids = kwargs.pop("inputs", None)
             model_kwargs = {name: kwargs.pop(name) for name in self.get_required_kwargs() if name in kwargs}
-            options = resolve_options(self._generation_defaults(), generation_config, kwargs)
+            assistant = Assistant(self, assistant_model)
+            draft_defaults = getattr(assistant_model, "generation_config", None)
+            options = resolve_options(
+                self._generation_defaults(), generation_config, kwargs, assistant.exists, draft_defaults
+            )
             hooks = Hooks(
                 _callables("logits_processor", logits_processor),
                 _callables("stopping_criteria", stopping_criteria),
@@ -72,8 +79,9 @@ class NxDGenerationMixin(GenerationMixin):
                 streamer,
                 getattr(self, "tokenizer", None) if tokenizer is None else tokenizer,
             )
-            with exclusive(self), torch.no_grad():
-                return run_call(self._make_runner(options, model_kwargs), input_ids, attention_mask, options, hooks)
+            with exclusive(*assistant.stateful_models), torch.no_grad():
+                runner = self._make_runner(options, model_kwargs)
+                return run_call(runner, input_ids, attention_mask, options, hooks, assistant)
         finally:
             # Whatever went wrong, a thread that reads the stream must not wait for ever.
             if streamer is not None:

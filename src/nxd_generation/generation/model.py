@@ -37,6 +37,7 @@ class NeuronModelForCausalLM(NxDGenerationMixin, nn.Module):
         self.generation_config, self.tokenizer = source.generation_config(), source.tokenizer()
         self._runner = GraphRunner(source.compile(neuron_config, backend, load))
         self.neuron_config: NxDNeuronConfig = self._runner.config
+        self._has_fused_draft = source.draft is not None
         self.eval()
         if load:
             self._runner.load()
@@ -82,14 +83,20 @@ class NeuronModelForCausalLM(NxDGenerationMixin, nn.Module):
 
     @classmethod
     def from_pretrained(
-        cls, model_id: ModelId, neuron_config: NxDNeuronConfig | None = None, backend: str = "auto", **hub_options: Any
+        cls,
+        model_id: ModelId,
+        neuron_config: NxDNeuronConfig | None = None,
+        backend: str = "auto",
+        draft_model: Any = None,
+        **hub_options: Any,
     ) -> "NeuronModelForCausalLM":
         """Load a saved model, or compile a checkpoint. `model_id` is a folder or a name on the Hugging Face Hub.
 
+        `draft_model` is fused into the graphs: a name or folder too, or a transformers model.
         `hub_options`: revision, token, cache_dir, force_download and local_files_only.
         """
         kind = select_backend(backend)
-        return cls(_open(model_id, neuron_config, None, hub_options), neuron_config, kind, load=True)
+        return cls(_open(model_id, neuron_config, None, draft_model, hub_options), neuron_config, kind, load=True)
 
     @classmethod
     def export(
@@ -101,11 +108,14 @@ class NeuronModelForCausalLM(NxDGenerationMixin, nn.Module):
         revision: str | None = None,
         load_weights: bool = False,
         backend: str = "auto",
+        draft_model: Any = None,
         **hub_options: Any,
     ) -> "NeuronModelForCausalLM":
         """Compile a checkpoint for `save_pretrained`, which needs no chip. The first call loads the weights."""
         kind = select_backend(backend, to_export=not load_weights)
-        source = _open(model_id, neuron_config, config, hub_options | {"token": token, "revision": revision})
+        source = _open(
+            model_id, neuron_config, config, draft_model, hub_options | {"token": token, "revision": revision}
+        )
         return cls(source, neuron_config, kind, load=load_weights)
 
     @classmethod
@@ -115,11 +125,14 @@ class NeuronModelForCausalLM(NxDGenerationMixin, nn.Module):
         neuron_config: NxDNeuronConfig | None = None,
         backend: str = "auto",
         tokenizer: Any = None,
+        draft_model: Any = None,
     ) -> "NeuronModelForCausalLM":
         """Compile a model in memory, which stays usable and unchanged."""
         if not isinstance(model, PreTrainedModel):
             raise TypeError(f"`model` must be a transformers model; got {type(model).__name__}. Try `from_pretrained`.")
-        return cls(MemorySource(model, tokenizer), neuron_config, select_backend(backend), load=True)
+        return cls(
+            MemorySource(model, tokenizer).with_draft(draft_model), neuron_config, select_backend(backend), load=True
+        )
 
     def save_pretrained(self, save_directory: ModelId) -> None:
         """Write a folder that `from_pretrained` loads on its own. An earlier save stays whole until this one is."""
@@ -135,8 +148,7 @@ class NeuronModelForCausalLM(NxDGenerationMixin, nn.Module):
             backend.save(staging)
 
         backend.on_first_rank(lambda: saved.write_folder(folder, backend.name, write))
-        for checkpoint in backend.blueprint.checkpoints.values():
-            checkpoint.rewritten(folder)
+        backend.blueprint.rewritten(folder)
 
     def forward(
         self,
@@ -152,7 +164,8 @@ class NeuronModelForCausalLM(NxDGenerationMixin, nn.Module):
         """Write input_ids (batch, length) at position_ids into the slots seq_ids (batch,), as in optimum-neuron.
 
         Gives the next tokens (batch,) with `on_device_sampling`, by sampling_params (batch, 3), and otherwise float32
-        logits (batch, 1, vocabulary); `output_logits` gives both. Other slots are left alone.
+        logits (batch, 1, vocabulary); `output_logits` gives both. Other slots are left alone. A call that is
+        `speculation_length` wide and past position 0 scores each of its tokens.
         """
         for name, value in (
             ("output_attentions", output_attentions),
@@ -189,8 +202,10 @@ class NeuronModelForCausalLM(NxDGenerationMixin, nn.Module):
         )
 
 
-def _open(model_id: ModelId, neuron_config: Any, config: Any, hub_options: dict[str, Any]) -> FolderSource:
+def _open(
+    model_id: ModelId, neuron_config: Any, config: Any, draft_model: Any, hub_options: dict[str, Any]
+) -> ModelSource:
     hub.check_hub_options(hub_options)
     if getattr(neuron_config, "checkpoint_id", None) == str(model_id) and not hub_options.get("revision"):
         hub_options["revision"] = neuron_config.checkpoint_revision
-    return FolderSource(model_id, config, **hub_options)
+    return FolderSource(model_id, config, **hub_options).with_draft(draft_model, **hub_options)

@@ -11,6 +11,7 @@ from transformers import GenerationConfig
 
 from ..compat import explicit_options
 from ..messages import check_choice, check_integer, check_number, suggest
+from ..sampling.params import DIVERGENCES
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,13 @@ class Options:
     watermarking_config: Any = None
     renormalize_logits: bool = False
 
+    num_assistant_tokens: int | None = None
+    num_assistant_tokens_schedule: str = "constant"
+    assistant_confidence_threshold: float = 0.0
+    block_verification: bool = True
+    fsd_threshold: float = 0.0
+    fsd_div_type: str = "kl"
+
     return_dict_in_generate: bool = False
     output_scores: bool = False
     output_logits: bool = False
@@ -73,14 +81,16 @@ class Options:
 
 _HONOURED = {field.name for field in fields(Options)}
 # transformers' defaults, where they are not "off".
-_DEFAULTS = {"top_k": 50}
+_DEFAULTS = {"top_k": 50, "assistant_confidence_threshold": 0.4}
+SCHEDULES = ("constant", "heuristic", "heuristic_transient", "auto")
+_DRAFT_LENGTH = ("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold")
 SAMPLING_ONLY = ("temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff")
 
 _NO_BEAMS = "beam search is not available; sample with `do_sample=True` and `num_return_sequences`"
 _OWN_CACHE = "the cache is static and belongs to the model; size it with NxDNeuronConfig"
 _COMPILED = "the graphs are compiled when the model loads; choose how with `backend`"
 _NO_INTERNALS = "the graphs return no activations; run the transformers model for them"
-_DRAFT_MODEL = "speculative decoding is not available"
+_DRAFT_MODEL = "the only drafter is a model with the same tokenizer; pass `assistant_model`"
 # Name: the values that ask for nothing (besides None), and what to do instead.
 _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "num_beams": ((1,), _NO_BEAMS),
@@ -118,15 +128,11 @@ _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "synced_gpus": ((False,), "tensor-parallel ranks already run in step"),
     "custom_generate": ((), "there is one loop; pass logits processors and stopping criteria to it"),
     "is_assistant": ((False,), "pass this model to ours as `assistant_model`"),
-    "assistant_model": ((), _DRAFT_MODEL),
-    "num_assistant_tokens": ((20,), _DRAFT_MODEL),
-    "num_assistant_tokens_schedule": (("constant",), _DRAFT_MODEL),
-    "assistant_confidence_threshold": ((0.4,), _DRAFT_MODEL),
     "assistant_tokenizer": ((), _DRAFT_MODEL),
     "assistant_lookbehind": ((10,), _DRAFT_MODEL),
     "target_lookbehind": ((10,), _DRAFT_MODEL),
     "assistant_early_exit": ((), _DRAFT_MODEL),
-    "assistant_ensemble_weight": ((), _DRAFT_MODEL),
+    "assistant_ensemble_weight": ((), "for lossy acceptance, use `fsd_threshold`"),
     "prompt_lookup_num_tokens": ((), _DRAFT_MODEL),
     "max_matching_ngram_size": ((), _DRAFT_MODEL),
     "use_mtp": ((False,), _DRAFT_MODEL),
@@ -134,8 +140,14 @@ _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
 }
 
 
-def resolve_options(defaults: GenerationConfig, config: GenerationConfig | None, kwargs: Mapping[str, Any]) -> Options:
-    """Keywords win over `config`, and that over the model's `defaults`. None turns an option off."""
+def resolve_options(
+    defaults: GenerationConfig,
+    config: GenerationConfig | None,
+    kwargs: Mapping[str, Any],
+    has_draft: bool = False,
+    draft_defaults: GenerationConfig | None = None,
+) -> Options:
+    """Keywords win over `config`, and that over the draft's and the model's defaults. None turns an option off."""
     kwargs = dict(kwargs)
     if config is not None and not isinstance(config, GenerationConfig):
         raise TypeError(f"`generation_config` must be a GenerationConfig; got {type(config).__name__}.")
@@ -148,6 +160,8 @@ def resolve_options(defaults: GenerationConfig, config: GenerationConfig | None,
             warnings.warn(f"`{name}` in the model's generation config is not an option.{hint}", stacklevel=3)
     inherited.pop("decoder_start_token_id", None)
     inherited.pop("use_cache", None)  # often left off by training
+    if draft_defaults is not None:
+        inherited |= {name: value for name, value in explicit_options(draft_defaults).items() if name in _DRAFT_LENGTH}
     if "max_length" in given:
         inherited.pop("max_new_tokens", None)
 
@@ -161,6 +175,8 @@ def resolve_options(defaults: GenerationConfig, config: GenerationConfig | None,
     values["eos_token_id"] = tuple(eos) if isinstance(eos, list | tuple | set) else (eos,)
     options = Options(**values)
     _validate(options)
+    if not has_draft:
+        _refuse_draft_options(options, given)
     _warn_about_idle_options(options, given)
     return options
 
@@ -191,6 +207,7 @@ _INTEGERS = {
     "num_return_sequences": 1,
     "no_repeat_ngram_size": 0,
     "encoder_no_repeat_ngram_size": 0,
+    "num_assistant_tokens": 0,
     "bos_token_id": 0,
     "pad_token_id": -math.inf,
 }
@@ -207,6 +224,8 @@ _NUMBERS = {
     "presence_penalty": (-1e6, 1e6),
     "frequency_penalty": (-1e6, 1e6),
     "max_time": (0, math.inf),
+    "assistant_confidence_threshold": (0, 1),
+    "fsd_threshold": (0, math.inf),
 }
 
 
@@ -219,6 +238,8 @@ def _validate(options: Options) -> None:
             check_number(name, value, *_NUMBERS[name])
         elif field.type is bool:
             check_choice(name, value, (True, False))
+    check_choice("num_assistant_tokens_schedule", options.num_assistant_tokens_schedule, SCHEDULES)
+    check_choice("fsd_div_type", options.fsd_div_type, DIVERGENCES)
     for token in options.eos_token_id:
         check_integer("eos_token_id", token, 0)
     if options.num_return_sequences > 1 and not options.is_sampled:
@@ -229,8 +250,26 @@ def _validate(options: Options) -> None:
         )
 
 
+def _refuse_draft_options(options: Options, given: Mapping[str, Any]) -> None:
+    """A checkpoint's own draft length is only a preference. Anything else asks for a draft."""
+    names = [
+        "fsd_threshold",
+        "fsd_div_type",
+        *(name for name in (*_DRAFT_LENGTH, "block_verification") if name in given),
+    ]
+    for name in names:
+        if getattr(options, name) not in (
+            getattr(Options, name),
+            _DEFAULTS.get(name),
+            0 if name in _INTEGERS else None,
+        ):
+            raise ValueError(f"`{name}` needs a draft: pass `assistant_model`, or compile with `draft_model`.")
+
+
 def _warn_about_idle_options(options: Options, given: Mapping[str, Any]) -> None:
     neutral = Options()
+    if options.fsd_div_type != neutral.fsd_div_type and not options.fsd_threshold and "fsd_threshold" not in given:
+        warnings.warn("`fsd_div_type` has no effect without `fsd_threshold`.", stacklevel=4)
     if not options.do_sample and options.temperature > 0:
         idle = [name for name in SAMPLING_ONLY if name in given and getattr(options, name) != getattr(neutral, name)]
         if idle:

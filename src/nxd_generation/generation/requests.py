@@ -16,6 +16,7 @@ from .options import Options
 from .processors import host_processors, prefix_constraint
 
 DEFAULT_NEW_TOKENS = 20  # as in transformers
+FLOAT32_MAX = torch.finfo(torch.float32).max
 COLDEST = 1e-30  # float32 would round a lower temperature to 0
 
 
@@ -49,6 +50,9 @@ def make_requests(
                 min_length=options.min_length if options.min_new_tokens is None else length + options.min_new_tokens,
                 eos_token_ids=options.eos_token_id,
                 logprobs=options.output_logprobs,
+                block_verification=options.block_verification,
+                fsd_threshold=min(options.fsd_threshold, FLOAT32_MAX),
+                fsd_div_type=options.fsd_div_type,
                 seed=seed,
                 sample_index=sample,
                 processors=processors,

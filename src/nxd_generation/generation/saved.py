@@ -4,6 +4,7 @@ New files are gathered in a hidden subfolder. Renaming that is the commit; the f
 that is interrupted, the next load or save finishes it. So the folder may be a mount point, and other files stay.
 """
 
+import contextlib
 import json
 import os
 import shutil
@@ -72,6 +73,9 @@ def _finish_commit(folder: Path) -> None:
         files = _owned_files(committed)
         for name in _owned_files(folder) - files:
             (folder / name).unlink(missing_ok=True)
+            if Path(name).parent.name:
+                with contextlib.suppress(OSError):  # unless something else is in it
+                    (folder / name).parent.rmdir()
         for name in [*files, MANIFEST]:
             if (committed / name).exists():
                 (folder / name).parent.mkdir(exist_ok=True)

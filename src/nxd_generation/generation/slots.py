@@ -35,11 +35,23 @@ def forward_slots(
         row.wants_logits = config.output_logits or not runner.samples(row.params)
 
     runner.load()
+    if input_ids.shape[1] == config.speculation_length and all(row.start for row in rows):
+        return _verify(runner, rows)
     outcomes = (runner.decode if input_ids.shape[1] == 1 else runner.prefill)(rows, Stats())
     if not config.on_device_sampling:
         return _logits(outcomes)
     tokens = torch.tensor([_token(row, outcome) for row, outcome in zip(rows, outcomes, strict=True)])
     return (tokens, _logits(outcomes)) if config.output_logits else tokens
+
+
+def _verify(runner: GraphRunner, rows: list[Row]) -> Any:
+    """As in optimum-neuron, the tokens of a verify call are the greedy ones."""
+    for row in rows:
+        row.tokens, row.draft.tokens, row.wants_logits = row.tokens[: row.start + 1], row.tokens[row.start + 1 :], True
+    logits = _logits(runner.decode(rows, Stats()))
+    if not runner.config.on_device_sampling:
+        return logits
+    return (logits.argmax(-1), logits) if runner.config.output_logits else logits.argmax(-1)
 
 
 def _logits(outcomes: list[Outcome]) -> Tensor:

@@ -5,14 +5,14 @@ import dataclasses
 import os
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel
 
 from ..backends.base import Backend
 from ..config import CONFIG_FILE, DTYPES, NxDNeuronConfig, read_json
-from ..graphs.blueprint import Blueprint
+from ..graphs.blueprint import DRAFT_FOLDER, Blueprint
 from ..messages import logger
 from ..modeling.checkpoint import Checkpoint, ConfigOnly, FolderCheckpoint, ModelCheckpoint, read_config
 from ..modeling.families import family_of
@@ -21,6 +21,9 @@ from ..planning.plan import check_fit
 from . import hub, saved
 
 DEFAULT_MAX_LENGTH = 4096
+DEFAULT_SPECULATION_LENGTH = 5
+
+Source = TypeVar("Source", bound="ModelSource")
 
 
 class ModelSource(ABC):
@@ -29,6 +32,21 @@ class ModelSource(ABC):
     config: PretrainedConfig
     stored: NxDNeuronConfig | None = None  # the shapes that it was saved with
     origin: dict[str, Any]  # `checkpoint_id` and `checkpoint_revision`
+    draft: "ModelSource | None" = None
+
+    def with_draft(self: Source, draft_model: Any, **hub_options: Any) -> Source:
+        """Fuse in `draft_model`, unless that is None."""
+        if isinstance(draft_model, PreTrainedModel):
+            self.draft = MemorySource(draft_model)
+        elif isinstance(draft_model, str | os.PathLike):
+            self.draft = FolderSource(draft_model, **hub_options | {"revision": None})
+            check_same_tokens(self.tokenizer(), self.draft.tokenizer())
+        elif draft_model is not None:
+            raise TypeError(
+                f"`draft_model` must be a name, a folder or a transformers model; got {type(draft_model).__name__}. "
+                "Pass a compiled draft to generate() as `assistant_model`."
+            )
+        return self
 
     @abstractmethod
     def checkpoint(self) -> Checkpoint: ...
@@ -45,13 +63,15 @@ class ModelSource(ABC):
 
     def neuron_config(self, for_neuron: bool, **fields: Any) -> NxDNeuronConfig:
         """`fields`, over the saved shapes or else the defaults."""
+        if self.draft is not None and not (self.stored and self.stored.speculation_length):
+            fields.setdefault("speculation_length", DEFAULT_SPECULATION_LENGTH)
         if self.stored is not None:
             return NxDNeuronConfig.from_dict(self.stored.to_dict() | fields)
         return default_config(self.config, for_neuron, self.origin | fields)
 
     def outline(self, config: NxDNeuronConfig) -> Blueprint:
         """The blueprint without weights."""
-        return Blueprint(ConfigOnly(self.config), config)
+        return Blueprint(ConfigOnly(self.config), config, ConfigOnly(self.draft.config) if self.draft else None)
 
     def compile(self, config: Any, kind: type[Backend], will_load: bool) -> Backend:
         config = self.neuron_config(kind.name == "neuron") if config is None else NxDNeuronConfig.convert(config)
@@ -61,7 +81,7 @@ class ModelSource(ABC):
             outline.check_host()
         if outline.target is not None:
             check_fit(outline.blueprint, outline.target)
-        blueprint = Blueprint(self.checkpoint(), config)
+        blueprint = Blueprint(self.checkpoint(), config, self.draft.checkpoint() if self.draft else None)
         blueprint.check_weights()
         backend = kind(blueprint)
         backend.compile(self.compiled_folder(config, kind.name))
@@ -95,6 +115,8 @@ class FolderSource(ModelSource):
             self._manifest = saved.read_manifest(self._folder)
             self.stored = NxDNeuronConfig.from_pretrained(self._folder)
             self.origin = {name: getattr(self.stored, name) for name in self.origin}
+            if f"{DRAFT_FOLDER}/config.json" in self._manifest["files"]:
+                self.draft = FolderSource(self._folder / DRAFT_FOLDER)
         elif (self._folder / CONFIG_FILE).exists():
             self._follow_optimum_export()
         self.config = config or read_config(self._folder)
@@ -117,6 +139,10 @@ class FolderSource(ModelSource):
         self.origin = {name: getattr(stored, name) for name in self.origin}
         self._model_id = stored.checkpoint_id
         self._hub_options |= {"revision": stored.checkpoint_revision}
+
+    @property
+    def saved_backend(self) -> str | None:
+        return self._manifest["backend"] if self._manifest else None
 
     def weights_folder(self) -> Path:
         return hub.find_folder(self._model_id, True, **self._hub_options)
@@ -158,3 +184,13 @@ def default_config(config: PretrainedConfig, for_neuron: bool, fields: dict[str,
     if for_neuron and "tp_degree" not in fields:
         return dataclasses.replace(chosen, tp_degree=host.default_degree(chosen.target))
     return chosen
+
+
+def check_same_tokens(tokenizer: Any, draft_tokenizer: Any) -> None:
+    """Raise if two known tokenizers disagree on a spread of ids. Either may have tokens added at its end."""
+    if tokenizer is None or draft_tokenizer is None:
+        return
+    shared = min(tokenizer.vocab_size, draft_tokenizer.vocab_size)
+    ids = list(range(shared // 10, shared - shared // 10, max(shared // 200, 1)))
+    if tokenizer.convert_ids_to_tokens(ids) != draft_tokenizer.convert_ids_to_tokens(ids):
+        raise ValueError("The draft has another tokenizer than the target. Choose a draft from the same family.")

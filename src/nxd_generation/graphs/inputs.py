@@ -16,21 +16,22 @@ _IDLE = SamplingParams()
 class GraphInputs(NamedTuple):
     """Host arrays, in the order of `Graphs.forward`'s arguments. A model without a sampler takes the first two."""
 
-    tokens: np.ndarray  # (batch, width) int32
+    tokens: np.ndarray  # (batch, width) int32; a fused graph takes a row's last two and drafts the rest
     spans: np.ndarray  # (batch, 3) int32: slot, first position, number of real tokens
     settings: np.ndarray  # (batch, SETTINGS_WIDTH) float32
-    uniforms: np.ndarray  # (batch, 1) float32
+    uniforms: np.ndarray  # (batch, n) float32: one to draw with, one to accept each draft, one to draw each if fused
 
     @classmethod
     def idle(cls, shape: GraphShape) -> "GraphInputs":
         """Inputs with no real token, which touch only the cache's spare positions."""
         settings = np.empty((shape.batch, SETTINGS_WIDTH), np.float32)
         settings[:] = _IDLE.packed
+        is_fused = shape.kind == "fused"
         return cls(
-            np.zeros((shape.batch, shape.width), np.int32),
+            np.zeros((shape.batch, 2 if is_fused else shape.width), np.int32),
             np.zeros((shape.batch, 3), np.int32),
             settings,
-            np.zeros((shape.batch, 1), np.float32),
+            np.zeros((shape.batch, 1 + shape.drafts * (1 + is_fused)), np.float32),
         )
 
     def tensors(self, has_sampler: bool) -> tuple[Tensor, ...]:

@@ -4,15 +4,18 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..modeling.attention import cache_length
 from ..modeling.decoder import Decoder
 from ..modeling.layers import frozen
-from ..ops import Ops, Placement, at_least
-from ..sampling.choose import choose
+from ..ops import Ops, Placement, at_least, fill
+from ..sampling.acceptance import is_offered
+from ..sampling.choose import Chooser, Drafts
 from ..sampling.params import Settings
 from .blueprint import Blueprint
+from .fused import draft_in_graph
 from .inputs import place
 from .shapes import GraphShape
 
@@ -29,8 +32,9 @@ class Graphs(nn.Module):
     def __init__(self, blueprint: Blueprint, ops: Ops, dtype: torch.dtype, rank: int = 0) -> None:
         super().__init__()
         self.config, self.ops = blueprint.config, ops
-        checkpoint = blueprint.checkpoint
-        self.target = Decoder(checkpoint.config, checkpoint.is_tied, self.config, ops, rank, dtype)
+        self.target = Decoder(blueprint.checkpoint, self.config, ops, rank, dtype)
+        if blueprint.draft is not None:
+            self.draft = Decoder(blueprint.draft, self.config, ops, rank, dtype, self.target.vocab_size)
         if blueprint.has_sampler:
             # Each slot's tokens by position, so that penalties need nothing from the host.
             size = (self.config.batch_size, cache_length(self.config.sequence_length))
@@ -70,26 +74,54 @@ class Graphs(nn.Module):
     def forward(
         self, tokens: Tensor, spans: Tensor, settings: Tensor | None = None, uniforms: Tensor | None = None
     ) -> tuple[Tensor, ...]:
-        """Takes `GraphInputs`. Gives the logits (batch, steps, vocabulary shard), then the sampler's result."""
-        spans = spans.long()
+        """Takes `GraphInputs`. Gives the logits (batch, steps, vocabulary shard), then the sampler's result.
+
+        A fused graph adds the draft's distributions and logits, (batch, 2 * drafts, vocabulary shard). The host
+        fetches logits of either kind only when it has to choose.
+        """
+        tokens, spans, shape = tokens.long(), spans.long(), self.shape
         starts, counts = spans[:, 1:2], spans[:, 2:]
-        is_prefill = self.shape.kind == "prefill"
-        slots = spans[:, 0] if is_prefill else None
-        at = place(slots, starts, counts, self.shape.width, self.shape.context, self.config.sequence_length)
-        last = at_least(counts - 1, 0) if is_prefill else None
-        logits = self.target(tokens.long(), at, None if last is None else last[:, 0])
-        if settings is None or uniforms is None:
+        chooser = None
+        if settings is not None and uniforms is not None:
+            chooser = Chooser(Settings.unpack(settings), self.target.vocabulary(tokens.device), self.config.max_topk)
+            if shape.kind == "fused":
+                return self._draft_and_verify(tokens, starts, counts, chooser, uniforms[..., None])
+
+        at = self._place(starts, counts, shape.width, spans[:, 0] if shape.is_prefill else None)
+        last = at_least(counts - 1, 0) if shape.is_prefill else None
+        decoder = self.draft if shape.kind == "draft_prefill" else self.target
+        logits = decoder(tokens, at, None if last is None else last[:, 0])
+        if chooser is None or uniforms is None or decoder is not self.target:
             return (logits,)
 
-        history = self._remember(tokens, at)
-        positions = at.positions if last is None else starts + last
-        vocabulary = self.target.vocabulary(tokens.device)
-        unpacked = Settings.unpack(settings)
-        return logits, choose(
-            logits, history, positions, unpacked, uniforms[..., None], vocabulary, self.config.max_topk
+        scores = chooser.penalise(logits, self._remember(tokens, at), at.positions if last is None else starts + last)
+        drafts = None
+        if shape.drafts:
+            offered = torch.arange(1, shape.width, device=tokens.device) < counts
+            drafts = Drafts(fill(tokens[:, 1:].float(), offered, -1)[..., None])
+        return logits, chooser.choose(logits, scores, uniforms[..., None], drafts)
+
+    def _draft_and_verify(
+        self, tokens: Tensor, starts: Tensor, counts: Tensor, chooser: Chooser, uniforms: Tensor
+    ) -> tuple[Tensor, ...]:
+        width = self.shape.width
+        drafts, confidences = draft_in_graph(
+            self.draft, chooser, tokens, starts, counts, uniforms[:, width:], self._place, self._remember
         )
+        assert drafts.probs is not None and drafts.logits is not None
+        drafted = is_offered(drafts.tokens).float().sum(1).long()
+        at = self._place(starts, torch.minimum(counts, drafted + 1), width)
+        tokens = torch.cat([tokens[:, 1:], at_least(drafts.tokens[..., 0], 0).long()], 1)
+        logits = self.target(tokens, at)
+        scores = chooser.penalise(logits, self._remember(tokens, at), at.positions)
+        result = chooser.choose(logits, scores, uniforms[:, :width], drafts)
+        proposed = F.pad(torch.cat([drafts.tokens, confidences], -1), (0, 0, 0, 1), value=-1)
+        return logits, torch.cat([result, proposed], -1), torch.cat([drafts.probs, drafts.logits], 1)
+
+    def _place(self, starts: Tensor, counts: Tensor, width: int, slots: Tensor | None = None) -> Placement:
+        return place(slots, starts, counts, width, self.shape.context, self.config.sequence_length)
 
     def _remember(self, tokens: Tensor, at: Placement) -> Tensor:
         """Add tokens (batch, width) to the history; gives these rows' history (batch, context)."""
-        self.history = self.ops.put(self.history, (at.slots[:, None], at.write_positions), tokens)
+        self.history = self.ops.put(self.history, (at.slots[:, None], at.write_positions), tokens.int())
         return at.read(self.history, 1)

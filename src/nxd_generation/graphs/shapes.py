@@ -7,10 +7,18 @@ from ..config import NxDNeuronConfig
 
 
 class GraphShape(NamedTuple):
-    kind: str  # prefill or decode
+    kind: str  # prefill, decode, verify, fused or draft_prefill
     batch: int
     width: int  # tokens a row
     context: int  # cache positions read
+
+    @property
+    def is_prefill(self) -> bool:
+        return self.kind in ("prefill", "draft_prefill")
+
+    @property
+    def drafts(self) -> int:
+        return 0 if self.is_prefill else self.width - 1
 
     @property
     def name(self) -> str:
@@ -21,13 +29,14 @@ class Buckets(NamedTuple):
     prefill: Sequence[int]
     cache: Sequence[int]
     batch: Sequence[int]
+    draft_prefill: int = 0  # how many of the prefill widths a fused draft gets, narrowest first; 0 for all
 
 
 def few_buckets(config: NxDNeuronConfig) -> Buckets:
-    """For compilers that take minutes a graph: at most 5 prefill and 3 decode graphs."""
+    """For compilers that take minutes a graph: at most 5 prefill and 3 decode graphs, and 4 to speculate."""
     length = config.sequence_length
     ratio = 2 if length <= 4096 else 4
-    return Buckets((128, 512), [size for size in (length // ratio**2, length // ratio) if size >= 512], ())
+    return Buckets((128, 512), [size for size in (length // ratio**2, length // ratio) if size >= 512], (), 1)
 
 
 def fine_buckets(config: NxDNeuronConfig) -> Buckets:
@@ -36,19 +45,26 @@ def fine_buckets(config: NxDNeuronConfig) -> Buckets:
     return Buckets((16, 32, 64, 128, 256), [size for size in powers if size >= 128], powers)
 
 
-def plan_graphs(config: NxDNeuronConfig, defaults: Buckets) -> list[GraphShape]:
+def plan_graphs(config: NxDNeuronConfig, defaults: Buckets, is_fused: bool = False) -> list[GraphShape]:
     """Every graph of a model. The first updates all state and reads every weight, as Neuron requires."""
     chunk = min(config.prefill_chunk_size or max(defaults.prefill), config.max_context_length or config.sequence_length)
     widths = config.prefill_buckets or _up_to(defaults.prefill, chunk)
     contexts = _up_to(config.cache_buckets or defaults.cache, config.sequence_length)
     batches = _up_to(config.batch_buckets or defaults.batch, config.batch_size)
 
-    graphs = [GraphShape("decode", batch, 1, context) for batch in batches for context in contexts]
+    k = config.speculation_length
+    steps = [("fused", k), ("decode", 1)] if is_fused else [("decode", 1)] + [("verify", k)] * (k > 0)
+    graphs = [
+        GraphShape(kind, batch, width, context) for kind, width in steps for batch in batches for context in contexts
+    ]
     for width in widths:
         roomy = [context for context in contexts if context >= width]
         # A narrow graph serves short prompts and the tails of long ones, so two contexts are enough.
         chosen = roomy if width == widths[-1] else sorted({roomy[0], roomy[-1]})
         graphs += [GraphShape("prefill", 1, width, context) for context in chosen]
+    if is_fused:
+        narrowest = widths[: defaults.draft_prefill or None]
+        graphs += [GraphShape("draft_prefill", 1, width, contexts[-1]) for width in narrowest]
     return graphs
 
 

@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, PretrainedConfig
+from transformers import AutoModelForCausalLM
 
 from ..config import NxDNeuronConfig
 from ..ops import MASKED, Ops, Placement, constant, fill
 from ..sampling.vocabulary import Vocabulary
 from .attention import IMPLEMENTATION, CachedAttention, Call, cache_length
+from .checkpoint import Checkpoint
 from .families import family_of
 from .layers import Embedding, FusedProjection, Linear, Rotary, frozen
 from .sharding import Part, Source, split, split_heads
@@ -33,18 +34,24 @@ class Head(nn.Module):
 
 
 class Decoder(nn.Module):
-    """`dtype` is that of the arithmetic and the cache."""
+    """`dtype` is that of the arithmetic and the cache. A fused draft takes the target's `vocab_size`."""
 
     def __init__(
-        self, config: PretrainedConfig, is_tied: bool, shapes: NxDNeuronConfig, ops: Ops, rank: int, dtype: torch.dtype
+        self,
+        checkpoint: Checkpoint,
+        shapes: NxDNeuronConfig,
+        ops: Ops,
+        rank: int,
+        dtype: torch.dtype,
+        vocab_size: int | None = None,
     ) -> None:
         super().__init__()
         self.ops, self.rank, self.dtype, self.call = ops, rank, dtype, Call()
-        self.family = family_of(config)
-        self.config = config = copy.deepcopy(config)
+        self.config = config = copy.deepcopy(checkpoint.config)
+        self.family, self.vocab_size = family_of(config), vocab_size or config.vocab_size
         with torch.device("meta"):
             self.model = AutoModelForCausalLM.from_config(config, attn_implementation=IMPLEMENTATION).eval()
-        self._adapt_vocabulary(is_tied)
+        self._adapt_vocabulary(checkpoint.is_tied)
         self._adapt_positions()
         for index in range(config.num_hidden_layers):
             self._adapt_layer(index, shapes)
@@ -53,8 +60,8 @@ class Decoder(nn.Module):
         self.model.set_submodule(name, layer(self.ops, name, self.model.get_submodule(name), **parts))
 
     def _adapt_vocabulary(self, is_tied: bool) -> None:
-        self.vocab_size = self.config.vocab_size
-        rows = split(self.vocab_size, self.ops.degree, self.rank)
+        self.real_tokens = min(self.vocab_size, self.config.vocab_size)
+        rows = split(self.vocab_size, self.ops.degree, self.rank).within(self.real_tokens)
         self.vocab_width = rows.size
         # Only rank 0 is traced, so whatever depends on the rank has to be a weight.
         self.vocab_offset = frozen(torch.tensor([self.rank * rows.size]).float()) if self.ops.degree > 1 else None
@@ -73,6 +80,8 @@ class Decoder(nn.Module):
     def _adapt_layer(self, index: int, shapes: NxDNeuronConfig) -> None:
         family, prefix = self.family, f"{self.family.layers}.{index}."
         attention = self.model.get_submodule(prefix + family.attention)
+        for name, _ in list(attention.named_buffers()):  # GPT-2's own masks, which would pass for state
+            setattr(attention, name, None)
         heads = self.config.num_attention_heads
         kv_heads = getattr(self.config, "num_key_value_heads", None) or heads
         own_heads, own_kv_heads = split_heads(heads, kv_heads, self.ops.degree, self.rank)
@@ -134,6 +143,6 @@ class Decoder(nn.Module):
         finally:
             self.call.placement = self.call.last = None
         logits = output.logits.float()
-        if self.vocab_width * self.ops.degree > self.vocab_size:
-            logits = fill(logits, vocabulary.ids < constant(self.vocab_size, logits), MASKED)
+        if self.vocab_width * self.ops.degree > self.real_tokens:
+            logits = fill(logits, vocabulary.ids < constant(self.real_tokens, logits), MASKED)
         return logits

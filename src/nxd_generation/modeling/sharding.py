@@ -19,13 +19,16 @@ class Part(NamedTuple):
     def times(self, unit: int) -> "Part":
         return Part(self.start * unit, self.stop * unit, self.size * unit)
 
+    def within(self, total: int) -> "Part":
+        return Part(min(self.start, total), min(self.stop, total), self.size)
+
     def shifted(self, offset: int) -> "Part":
         return Part(self.start + offset, self.stop + offset, self.size)
 
 
 def split(total: int, degree: int, rank: int) -> Part:
     size = -(-total // degree)
-    return Part(min(rank * size, total), min((rank + 1) * size, total), size)
+    return Part(rank * size, (rank + 1) * size, size).within(total)
 
 
 def split_heads(heads: int, kv_heads: int, degree: int, rank: int) -> tuple[Part, Part]:

@@ -63,12 +63,14 @@ def available_cores(target: str) -> int:
 
 
 def default_degree(target: str | None) -> int:
-    """All the cores that are available here, as far as AWS lists such a degree; 1 on another machine."""
+    """The largest listed degree for the cores here, or for a named instance type. 1 if neither is known."""
     local = local_target()
-    if local is None or (target is not None and chip_of(target) != chip_of(local)):
-        return 1
-    degrees = INSTANCES[resolve_instance(target if target in INSTANCES else local)].degrees
-    return max((degree for degree in degrees if degree <= available_cores(local)), default=1)
+    if local is not None and (
+        target is None or target == local or (target in CHIPS and CHIPS[target] == chip_of(local))
+    ):
+        degrees = INSTANCES[resolve_instance(local)].degrees
+        return max((degree for degree in degrees if degree <= available_cores(local)), default=1)
+    return INSTANCES[target].degrees[-1] if target in INSTANCES else 1
 
 
 def memory_bytes() -> int:

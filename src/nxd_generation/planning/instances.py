@@ -18,7 +18,7 @@ class Chip(NamedTuple):
 # Inferentia2 has Trainium1's cores, and runs what is compiled for it.
 _V2 = Chip("trn1", 2, 16 * GIB, 410 * GIB, 1)
 _V3 = Chip("trn2", 8, 12 * GIB, 362.5e9, 2)
-CHIPS = {"inf2": _V2, "trn1": _V2, "trn1n": _V2, "trn2": _V3}
+CHIPS = {"inf2": _V2, "trn1": _V2, "trn1n": _V2, "trn2": _V3, "trn2u": _V3}
 
 
 class Instance(NamedTuple):
@@ -29,15 +29,18 @@ class Instance(NamedTuple):
 
 
 _TRN1_32 = Instance(16, 512 * GIB, 128, (1, 2, 8, 16, 32))
+_TRN2_48 = Instance(16, 2048 * GIB, 192, (1, 2, 4, 8, 16, 32, 64))
 INSTANCES = {
     "inf2.xlarge": Instance(1, 16 * GIB, 4, (1, 2)),
     "inf2.8xlarge": Instance(1, 128 * GIB, 32, (1, 2)),
-    "inf2.24xlarge": Instance(6, 384 * GIB, 96, (1, 2, 4, 8, 12)),
-    "inf2.48xlarge": Instance(12, 768 * GIB, 192, (1, 2, 4, 8, 12, 24)),
+    "inf2.24xlarge": Instance(6, 384 * GIB, 96, (1, 2, 4, 8)),
+    "inf2.48xlarge": Instance(12, 768 * GIB, 192, (1, 2, 4, 8, 24)),
     "trn1.2xlarge": Instance(1, 32 * GIB, 8, (1, 2)),
     "trn1.32xlarge": _TRN1_32,
     "trn1n.32xlarge": _TRN1_32,
-    "trn2.48xlarge": Instance(16, 2048 * GIB, 192, (1, 2, 4, 8, 16, 32, 64)),
+    "trn2.3xlarge": Instance(1, 128 * GIB, 12, (1, 2, 4)),
+    "trn2.48xlarge": _TRN2_48,
+    "trn2u.48xlarge": _TRN2_48,
 }
 
 

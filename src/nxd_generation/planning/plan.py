@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ..graphs.blueprint import Blueprint
 from ..graphs.module import Graphs
-from ..graphs.shapes import GraphShape, few_buckets, plan_graphs
+from ..graphs.shapes import GraphShape
 from ..messages import logger
 from ..modeling.attention import CachedAttention
 from ..modeling.decoder import Decoder
@@ -55,7 +55,7 @@ def make_plan(blueprint: Blueprint, target: str) -> Plan:
     config, instance = blueprint.config, resolve_instance(target)
     chip, lnc = chip_of(instance), logical_core_size(instance)
     graphs = Graphs(blueprint, Ops(config.tp_degree), config.torch_dtype)
-    shapes = plan_graphs(config, few_buckets(config))
+    shapes = blueprint.plan_graphs()
     activations = max(_activation_bytes(graphs.target, shape) for shape in shapes)
     decodes = [shape for shape in shapes if shape.kind == "decode" and shape.batch == config.batch_size]
     return Plan(
@@ -77,8 +77,8 @@ def _activation_bytes(decoder: Decoder, shape: GraphShape) -> int:
     """A few float32 copies of the largest tensors: attention scores, the MLP's inside, and the logits."""
     linears = [module for module in decoder.modules() if isinstance(module, Linear)]
     widest = max(module.out_features for module in linears)
-    steps = 1 if shape.kind.endswith("prefill") else shape.width
-    per_row = shape.width * (2 * decoder.heads * shape.context + 4 * widest) + 8 * steps * decoder.vocab_width
+    steps = 1 if shape.is_prefill else shape.width
+    per_row = shape.width * (2 * decoder.heads * shape.context + 4 * widest) + 12 * steps * decoder.vocab_width
     return 4 * shape.batch * per_row
 
 

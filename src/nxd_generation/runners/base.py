@@ -12,6 +12,16 @@ from ..stats import Stats
 
 
 @dataclass
+class Draft:
+    """Guessed tokens. Without `probs`, each is verified as if it had been the only one possible."""
+
+    tokens: list[int] = field(default_factory=list)
+    confidences: list[float] = field(default_factory=list)
+    probs: list[Tensor] = field(default_factory=list)  # each (vocabulary,), which the token was drawn from
+    logits: list[Tensor] = field(default_factory=list)  # each (vocabulary,), for fuzzy acceptance
+
+
+@dataclass
 class Row:
     """One sequence's part in a call. The slot holds `tokens[:start]`, and the call adds the rest."""
 
@@ -20,6 +30,9 @@ class Row:
     start: int
     params: SamplingParams
     wants_logits: bool = False
+    max_drafts: int = 0
+    min_confidence: float = 0.0  # a draft ends after a token less likely than this
+    draft: Draft = field(default_factory=Draft)
 
 
 @dataclass
@@ -37,7 +50,9 @@ class Runner(ABC):
     capacity: int  # tokens in a slot
     max_prompt_length: int
     vocab_size: int | None  # None until a subclass without a config has returned logits
+    speculation_length: int  # 0 without a verify graph
     returns_logits: bool = True
+    continues: bool = True  # prefill can add to a slot
     refills: bool = True  # a free slot can take a row while others are decoding
 
     @abstractmethod
@@ -56,7 +71,7 @@ class Runner(ABC):
 
     @abstractmethod
     def decode(self, rows: Sequence[Row], stats: Stats) -> list[Outcome]:
-        """Each row has one token that its slot does not hold yet."""
+        """Each row has one token that its slot does not hold yet, and perhaps a draft to verify after it."""
 
     def agree(self, value: Any) -> Any:
         """The first process's `value`, where several run in step and must decide alike."""

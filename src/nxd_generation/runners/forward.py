@@ -20,6 +20,8 @@ from .base import Outcome, Row, Runner
 class ForwardRunner(Runner):
     """`model_kwargs` are the arguments of generate() that the model asked for in `get_required_kwargs`."""
 
+    continues = False
+
     def __init__(self, model: Any, pad_token_id: int, model_kwargs: Mapping[str, Any]) -> None:
         config = model.neuron_config
         self._model, self._model_kwargs = model, model_kwargs
@@ -27,6 +29,7 @@ class ForwardRunner(Runner):
         self.num_slots, self.capacity = config.batch_size, config.sequence_length
         self.max_prompt_length = getattr(config, "max_context_length", None) or self.capacity
         self.vocab_size = getattr(getattr(model, "config", None), "vocab_size", None)
+        self.speculation_length = getattr(config, "speculation_length", 0)
         self.refills = getattr(config, "continuous_batching", False)
         self._samples = getattr(config, "on_device_sampling", False)
         self.returns_logits = not self._samples or getattr(config, "output_logits", False)
@@ -52,9 +55,18 @@ class ForwardRunner(Runner):
         return [name for name, is_used in beyond.items() if is_used] + list(params.processors)
 
     def prefill(self, rows: Sequence[Row], stats: Stats) -> list[Outcome]:
-        if not self.refills or not self._lengths:
-            self._lengths = {}
-            self._model.reset()
+        if self.refills and self._lengths:
+            return self._prefill(rows, stats)
+        self._lengths = {}
+        self._model.reset()
+        # Such a model may take row i for slot i, so gaps between slots are filled.
+        by_slot = {row.slot: row for row in rows}
+        filler = [self._pad_token_id]
+        batch = [by_slot.get(slot) or Row(slot, filler, 0, SamplingParams()) for slot in range(max(by_slot) + 1)]
+        outcomes = self._prefill(batch, stats)
+        return [outcomes[row.slot] for row in rows]
+
+    def _prefill(self, rows: Sequence[Row], stats: Stats) -> list[Outcome]:
         lengths = [len(row.tokens) for row in rows]
         mask = self._mask(lengths)
         input_ids = torch.full(mask.shape, self._pad_token_id)
@@ -74,16 +86,29 @@ class ForwardRunner(Runner):
 
     def decode(self, rows: Sequence[Row], stats: Stats) -> list[Outcome]:
         slots = sorted(self._lengths)
+        width = self.speculation_length if any(row.draft.tokens for row in rows) else 1
         # A finished row runs on with pads, as in transformers, and waits at the end of its slot.
-        self._lengths = {slot: min(length + 1, self.capacity) for slot, length in self._lengths.items()}
-        input_ids = torch.full((len(slots), 1), self._pad_token_id)
+        self._lengths = {slot: min(length + width, self.capacity) for slot, length in self._lengths.items()}
+        input_ids = torch.full((len(slots), width), self._pad_token_id)
         for row in rows:
-            self._lengths[row.slot] = len(row.tokens)
-            input_ids[slots.index(row.slot)] = row.tokens[-1]
+            # A window that would pass the end of the cache moves back, over tokens that the slot already holds.
+            self._lengths[row.slot] = end = min(row.start + width, self.capacity)
+            window = row.tokens[end - width :] + row.draft.tokens
+            input_ids[slots.index(row.slot), : len(window)] = torch.tensor(window)
         mask = self._mask([self._lengths[slot] for slot in slots])
         tokens, logits = self._forward(True, input_ids, mask, slots, rows, stats)
         output = tokens if logits is None else logits
-        return [self._outcome(output[slots.index(row.slot), -1:], logits is None) for row in rows]
+        if output.shape[1] < width:
+            raise TypeError(
+                f"To verify drafts, {type(self._model).__name__}.forward must score all {width} tokens that it is "
+                f"given; it scored {output.shape[1]}."
+            )
+        outcomes = []
+        for row in rows:
+            first = output.shape[1] - (self._lengths[row.slot] - row.start)
+            steps = output[slots.index(row.slot), first : first + 1 + len(row.draft.tokens)]
+            outcomes.append(self._outcome(steps, logits is None, row.draft.tokens))
+        return outcomes
 
     def _mask(self, lengths: list[int]) -> Tensor:
         mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long()
@@ -146,9 +171,11 @@ class ForwardRunner(Runner):
         assert tokens is not None
         return tokens.reshape(len(tokens), -1).cpu(), None
 
-    def _outcome(self, output: Tensor, is_tokens: bool) -> Outcome:
+    def _outcome(self, output: Tensor, is_tokens: bool, drafts: Sequence[int] = ()) -> Outcome:
         if not is_tokens:
             return Outcome(logits=output.to(torch.float32, copy=True))
         if (output < 0).any():
             raise ValueError("The model's Sampler had to rank more than `max_topk` tokens; lower `top_k` or `top_p`.")
-        return Outcome(tokens=output.tolist())
+        tokens = output.tolist()
+        accepted = next((step for step, draft in enumerate(drafts) if draft != tokens[step]), len(drafts))
+        return Outcome(tokens=tokens[: accepted + 1])

@@ -11,9 +11,9 @@ from ..backends.base import Backend
 from ..graphs.inputs import GraphInputs
 from ..graphs.shapes import GraphShape, GraphTable
 from ..sampling.choose import Result
-from ..sampling.params import SamplingParams
+from ..sampling.params import MIN_CONFIDENCE, SamplingParams
 from ..stats import Stats
-from .base import Outcome, Row, Runner
+from .base import Draft, Outcome, Row, Runner
 
 
 class GraphRunner(Runner):
@@ -22,6 +22,8 @@ class GraphRunner(Runner):
         self.num_slots, self.capacity = self.config.batch_size, self.config.sequence_length
         self.max_prompt_length = self.config.max_context_length or self.capacity
         self.vocab_size = backend.blueprint.checkpoint.config.vocab_size
+        self.speculation_length = self.config.speculation_length
+        self.graphs_used: set[GraphShape] = set()
         self._table = GraphTable(backend.shapes)
         self._is_loaded = self._is_spoilt = False
 
@@ -44,35 +46,40 @@ class GraphRunner(Runner):
         return self.backend.agree(value)
 
     def prefill(self, rows: Sequence[Row], stats: Stats) -> list[Outcome]:
-        return [self._read(self._prefill_chunks(row, stats), [row], [0], stats)[0] for row in rows]
+        return [self._read(self.prefill_chunks("prefill", row, stats), [row], [0], stats)[0] for row in rows]
 
-    def _prefill_chunks(self, row: Row, stats: Stats) -> Sequence[Any]:
+    def prefill_chunks(self, kind: str, row: Row, stats: Stats) -> Sequence[Any]:
+        """Gives the last chunk's outputs."""
         start = row.start
         while True:
-            shape, count = self._table.next_chunk("prefill", start, len(row.tokens))
+            shape, count = self._table.next_chunk(kind, start, len(row.tokens))
             inputs = GraphInputs.idle(shape)
-            self._place(inputs, 0, row, start, row.tokens[start : start + count])
+            inputs.tokens[0, :count], inputs.spans[0] = row.tokens[start : start + count], (row.slot, start, count)
+            start += count
+            if start == len(row.tokens) and not row.wants_logits:
+                _set_sampling(inputs, 0, row, shape)
             outputs = self._call(shape, inputs, stats)
             stats.prefill_positions += shape.width
-            start += count
             if start == len(row.tokens):
                 return outputs
 
     def decode(self, rows: Sequence[Row], stats: Stats) -> list[Outcome]:
+        counts = [1 + len(row.draft.tokens) for row in rows]
+        kind = "verify" if max(counts) > 1 else "decode"
+        if kind == "decode" and self.backend.blueprint.draft is not None and any(row.max_drafts for row in rows):
+            kind, counts = "fused", [1 + row.max_drafts for row in rows]
         slots = [row.slot for row in rows]
-        shape = self._table.find("decode", max(slots) + 1, 1, max(len(row.tokens) for row in rows))
-        inputs = GraphInputs.idle(shape)
-        for row in rows:
-            self._place(inputs, row.slot, row, row.start, row.tokens[row.start :])
-        return self._read(self._call(shape, inputs, stats), rows, slots, stats)
+        context = max(row.start + count for row, count in zip(rows, counts, strict=True))
+        shape = self._table.find(kind, max(slots) + 1, max(counts), context)
 
-    def _place(self, inputs: GraphInputs, index: int, row: Row, start: int, tokens: list[int]) -> None:
-        inputs.tokens[index, : len(tokens)] = tokens
-        inputs.spans[index] = row.slot, start, len(tokens)
-        if not row.wants_logits:
-            inputs.settings[index] = row.params.packed
-            if row.params.is_sampled:
-                inputs.uniforms[index] = row.params.uniform(len(row.tokens))
+        inputs = GraphInputs.idle(shape)
+        for row, count in zip(rows, counts, strict=True):
+            tokens = row.tokens[-2:] if kind == "fused" else row.tokens[-1:] + row.draft.tokens
+            inputs.tokens[row.slot, : len(tokens)], inputs.spans[row.slot] = tokens, (row.slot, row.start, count)
+            row.wants_logits |= bool(row.draft.probs)  # the draft's distributions are on the host
+            if kind == "fused" or not row.wants_logits:
+                _set_sampling(inputs, row.slot, row, shape)
+        return self._read(self._call(shape, inputs, stats), rows, slots, stats, is_fused=kind == "fused")
 
     def _call(self, shape: GraphShape, inputs: GraphInputs, stats: Stats) -> Sequence[Any]:
         tensors = inputs.tensors(self.backend.blueprint.has_sampler)
@@ -82,6 +89,7 @@ class GraphRunner(Runner):
         self._is_spoilt = False
         stats.graph_seconds += time.perf_counter() - began
         stats.graph_calls += 1
+        self.graphs_used.add(shape)
         stats.bytes_to_device += sum(tensor.nbytes for tensor in tensors)
         return outputs
 
@@ -92,23 +100,52 @@ class GraphRunner(Runner):
         stats.bytes_to_host += tensor.nbytes
         return tensor[..., : self.vocab_size] if is_sharded else tensor
 
-    def _read(self, outputs: Sequence[Any], rows: Sequence[Row], indices: Sequence[int], stats: Stats) -> list[Outcome]:
+    def _read(
+        self, outputs: Sequence[Any], rows: Sequence[Row], indices: Sequence[int], stats: Stats, is_fused: bool = False
+    ) -> list[Outcome]:
         """Fetch the small result, and the logits only if some row is left without a token."""
         outcomes = [Outcome() for _ in rows]
-        if not all(row.wants_logits for row in rows):
+        if is_fused or not all(row.wants_logits for row in rows):
             result = self._fetch(outputs[1], stats).tolist()
-            for row, outcome, index in zip(rows, outcomes, indices, strict=True):
-                if not row.wants_logits and not any(step[Result.OVERFLOW] for step in result[index]):
-                    outcome.tokens = [int(step[Result.TOKEN]) for step in result[index]]
-                    outcome.logprobs = [step[Result.LOGPROB] for step in result[index]]
-                    outcome.sampled_logprobs = [step[Result.SAMPLED_LOGPROB] for step in result[index]]
-        if not all(outcome.tokens for outcome in outcomes):
-            logits = self._fetch(outputs[0], stats, is_sharded=True)
-            for outcome, index in zip(outcomes, indices, strict=True):
-                outcome.logits = logits[index]
-                if outcome.logits[:, 0].isnan().any():
-                    self._is_spoilt = True
-                    raise RuntimeError(
-                        "The model's logits are NaN. Check its weights; if `torch_dtype` is float16, try bfloat16."
-                    )
+            outcomes = [_parse(result[index], row, is_fused) for row, index in zip(rows, indices, strict=True)]
+        if all(outcome.tokens for outcome in outcomes):
+            return outcomes
+
+        logits = self._fetch(outputs[0], stats, is_sharded=True)
+        if logits[indices, :, 0].isnan().any():
+            self._is_spoilt = True
+            raise RuntimeError(
+                "The model's logits are NaN. Check its weights; if `torch_dtype` is float16, try bfloat16."
+            )
+        for outcome, index in zip(outcomes, indices, strict=True):
+            outcome.logits = logits[index]
+        if is_fused and any(row.params.is_sampled or row.params.fsd_threshold for row in rows):
+            probs, draft_logits = self._fetch(outputs[2], stats, is_sharded=True).chunk(2, 1)
+            for row, index in zip(rows, indices, strict=True):
+                row.draft.probs, row.draft.logits = list(probs[index]), list(draft_logits[index])
         return outcomes
+
+
+def _set_sampling(inputs: GraphInputs, index: int, row: Row, shape: GraphShape) -> None:
+    params, position = row.params, len(row.tokens)
+    inputs.settings[index] = params.packed
+    inputs.settings[index, MIN_CONFIDENCE] = row.min_confidence
+    if params.is_sampled:
+        drafting = range(shape.drafts if shape.kind == "fused" else 0)
+        uniforms = params.uniforms(position, shape.drafts)
+        inputs.uniforms[index] = uniforms + [params.uniform(position, f"draft {step}") for step in drafting]
+
+
+def _parse(steps: list[list[float]], row: Row, is_fused: bool) -> Outcome:
+    """One row of a graph's result."""
+    if is_fused:
+        drafted = [step for step in steps if step[Result.DRAFT] >= 0]
+        row.draft = Draft([int(step[Result.DRAFT]) for step in drafted], [step[Result.CONFIDENCE] for step in drafted])
+    if row.wants_logits or any(step[Result.OVERFLOW] for step in steps):
+        return Outcome()
+    steps = [step for step in steps if step[Result.TOKEN] >= 0]
+    return Outcome(
+        [int(step[Result.TOKEN]) for step in steps],
+        [step[Result.LOGPROB] for step in steps],
+        [step[Result.SAMPLED_LOGPROB] for step in steps],
+    )

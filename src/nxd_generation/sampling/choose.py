@@ -1,73 +1,140 @@
 """The sampler inside a graph: logits in, one small result out."""
 
 from enum import IntEnum
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..ops import at_least, constant, zeros
+from ..ops import MASKED, at_least, constant, fill, zeros
+from .acceptance import TINY, accept_greedy, accept_sampled, at_step, is_offered, step_numbers
 from .draw import draw
 from .filters import filtered_probs
+from .fuzzy import divergence, is_close
 from .params import Settings
 from .penalties import penalise
 from .vocabulary import Vocabulary
 
-TINY = 1e-37  # keeps a logarithm finite
-
 
 class Result(IntEnum):
-    """The last dimension of a graph's result."""
+    """The last dimension of a graph's result. Only a fused graph has the last two."""
 
-    TOKEN = 0
+    TOKEN = 0  # -1 after the row's last
     SAMPLED_LOGPROB = 1
-    OVERFLOW = 2
+    OVERFLOW = 2  # the host has to redo this row from its logits
     LOGPROB = 3
+    DRAFT = 4  # -1 after the last
+    CONFIDENCE = 5
+
+
+class Drafts(NamedTuple):
+    tokens: Tensor  # (batch, drafts, 1), -1 after a row's last
+    probs: Tensor | None = None  # (batch, drafts, vocabulary), which they were drawn from; one-hot if None
+    logits: Tensor | None = None  # the same shape, for fuzzy acceptance
 
 
 def is_set(flag: Tensor) -> Tensor:
     return flag > constant(0, flag)
 
 
-def choose(
-    logits: Tensor,
-    history: Tensor,
-    positions: Tensor,
-    settings: Settings,
-    uniform: Tensor,
-    vocabulary: Vocabulary,
-    max_topk: int,
-) -> Tensor:
-    """Pick each row's next token; gives (batch, 1, Result).
+class Chooser:
+    """Samples one call's rows. Logits and scores are (batch, steps, vocabulary), and tokens (batch, steps, 1)."""
 
-    logits: (batch, 1, vocabulary). history: (batch, context). positions: (batch, 1). uniform: (batch, 1, 1).
-    """
-    ops = vocabulary.ops
-    scores = ops.only_if(
-        settings.is_penalised, lambda: penalise(logits, history, positions, settings, vocabulary), logits
-    )
-    best = vocabulary.argmax(scores)
-    greedy = torch.cat([best, zeros((*best.shape[:-1], 2), best)], -1)
+    def __init__(self, settings: Settings, vocabulary: Vocabulary, max_topk: int) -> None:
+        self.settings, self.vocabulary, self.max_topk, self.ops = settings, vocabulary, max_topk, vocabulary.ops
 
-    def sample() -> Tensor:
-        probs, overflow = filtered_probs(scores, settings, vocabulary, max_topk)
-        token = draw(probs, uniform, vocabulary)
-        logprob = at_least(vocabulary.pick(probs, token), TINY).log()
-        return torch.where(is_set(settings.is_sampled), torch.cat([token, logprob, overflow.float()], -1), greedy)
+    def penalise(self, logits: Tensor, history: Tensor, positions: Tensor) -> Tensor:
+        """history: (batch, context). positions: (batch, steps)."""
+        return self.ops.only_if(
+            self.settings.is_penalised,
+            lambda: penalise(logits, history, positions, self.settings, self.vocabulary),
+            logits,
+        )
 
-    picked = ops.only_if(settings.is_sampled, sample, greedy)
-    return _complete(picked, logits, scores, settings, vocabulary)
+    def choose(self, logits: Tensor, scores: Tensor, uniforms: Tensor, drafts: Drafts | None = None) -> Tensor:
+        """Each row's next tokens; (batch, steps, 4), see Result. Without drafts there is one step.
+
+        uniforms: (batch, steps, 1), the first for the draw and one for each draft's acceptance.
+        """
+        best, waived = self.vocabulary.argmax(scores), None
+        if drafts is not None:
+            waived = self.waive(logits, scores, drafts)
+            best = self.accept_greedy(best, drafts, waived)
+        greedy = torch.cat([best, zeros((*best.shape[:-1], 2), best)], -1)
+
+        def sample() -> Tensor:
+            probs, overflow = filtered_probs(scores, self.settings, self.vocabulary, self.max_topk)
+            if drafts is None or waived is None:
+                tokens = draw(probs, uniforms, self.vocabulary)
+            else:
+                tokens = self.accept_sampled(probs, uniforms, drafts, waived)
+                overflow = torch.cat([overflow[:, :1], overflow[:, 1:] & is_offered(drafts.tokens)], 1)
+            logprobs = at_least(self.vocabulary.pick(probs, tokens), TINY).log()
+            sampled = torch.cat([tokens, logprobs, overflow.float()], -1)
+            return torch.where(is_set(self.settings.is_sampled), sampled, greedy)
+
+        return self._complete(self.ops.only_if(self.settings.is_sampled, sample, greedy), logits, scores)
+
+    def waive(self, logits: Tensor, scores: Tensor, drafts: Drafts) -> Tensor:
+        """Where fuzzy acceptance keeps a draft without the usual test; (batch, drafts, 1)."""
+        nowhere = zeros(drafts.tokens.shape, logits)
+        if (draft_logits := drafts.logits) is None:
+            return is_set(nowhere)
+
+        def compute() -> Tensor:
+            gaps = divergence(logits[:, :-1], draft_logits, drafts.tokens, self.settings.divergence, self.vocabulary)
+            allowed = self.vocabulary.pick(at_least(scores[:, :-1], MASKED), drafts.tokens) > constant(MASKED, scores)
+            return (is_close(gaps, self.settings.fsd_threshold) & allowed).float()
+
+        return is_set(self.ops.only_if(self.settings.fsd_threshold, compute, nowhere))
+
+    def accept_greedy(self, best: Tensor, drafts: Drafts, waived: Tensor) -> Tensor:
+        accepted = accept_greedy(best, drafts.tokens, waived)
+        return _emit(drafts.tokens, accepted, at_step(best, accepted))
+
+    def accept_sampled(self, probs: Tensor, uniforms: Tensor, drafts: Drafts, waived: Tensor) -> Tensor:
+        q = (self.vocabulary.ids == drafts.tokens).float() if drafts.probs is None else drafts.probs
+        by_block = is_set(self.settings.by_block)
+        accepted, weights = accept_sampled(probs, q, drafts.tokens, uniforms[:, 1:], by_block, waived, self.vocabulary)
+        return _emit(drafts.tokens, accepted, draw(weights, uniforms[:, :1], self.vocabulary))
+
+    def propose(self, scores: Tensor, uniform: Tensor) -> Tensor:
+        """One step of a draft: its token, that token's probability, and the distribution; (batch, 1, 2 + vocabulary).
+
+        A nucleus that overflows is just cut short. Any draft distribution is lossless, if it is the one reported.
+        """
+        best = self.vocabulary.argmax(scores)
+        confidence = self.ops.only_if(
+            self.settings.min_confidence,
+            lambda: self.vocabulary.pick(self.vocabulary.log_softmax(scores), best).exp(),
+            zeros(best.shape, best),
+        )
+        greedy = torch.cat([best, confidence, zeros(scores.shape, scores)], -1)
+
+        def sample() -> Tensor:
+            probs, _ = filtered_probs(scores, self.settings, self.vocabulary, self.max_topk)
+            token = draw(probs, uniform, self.vocabulary)
+            sampled = torch.cat([token, self.vocabulary.pick(probs, token), probs], -1)
+            return torch.where(is_set(self.settings.is_sampled), sampled, greedy)
+
+        return self.ops.only_if(self.settings.is_sampled, sample, greedy)
+
+    def _complete(self, picked: Tensor, logits: Tensor, scores: Tensor) -> Tensor:
+        """Add to picked (batch, steps, 3) the model's log-probability, and a greedy row's after penalties."""
+        tokens, sampled = picked[..., :1], picked[..., 1:2]
+        # A NaN in the model reaches every logit. The flag sends that row to the host, which reports it.
+        overflow = picked[..., 2:] + logits[..., :1].isnan()
+
+        def compute() -> Tensor:
+            raw, penalised = (self.vocabulary.pick(self.vocabulary.log_softmax(x), tokens) for x in (logits, scores))
+            after = torch.where(is_set(self.settings.is_sampled), sampled, penalised)
+            return torch.cat([tokens, after, overflow, raw], -1)
+
+        unreported = torch.cat([tokens, sampled, overflow, zeros(tokens.shape, tokens)], -1)
+        return self.ops.only_if(self.settings.logprobs, compute, unreported)
 
 
-def _complete(picked: Tensor, logits: Tensor, scores: Tensor, settings: Settings, vocabulary: Vocabulary) -> Tensor:
-    """Add to picked (batch, steps, 3) the model's log-probability, and a greedy row's after penalties."""
-    token, sampled = picked[..., :1], picked[..., 1:2]
-    # A NaN in the model reaches every logit. The flag sends that row to the host, which reports it.
-    overflow = picked[..., 2:] + logits[..., :1].isnan()
-
-    def compute() -> Tensor:
-        raw = vocabulary.pick(vocabulary.log_softmax(logits), token)
-        penalised = vocabulary.pick(vocabulary.log_softmax(scores), token)
-        return torch.cat([token, torch.where(is_set(settings.is_sampled), sampled, penalised), overflow, raw], -1)
-
-    unreported = torch.cat([token, sampled, overflow, zeros(token.shape, token)], -1)
-    return vocabulary.ops.only_if(settings.logprobs, compute, unreported)
+def _emit(drafts: Tensor, accepted: Tensor, final: Tensor) -> Tensor:
+    """The accepted drafts, then `final` (batch, 1, 1), then -1."""
+    steps = step_numbers(drafts.shape[1] + 1, drafts)
+    return torch.where(steps < accepted, torch.cat([drafts, final], 1), fill(final, steps == accepted, -1))

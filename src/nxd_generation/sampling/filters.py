@@ -1,4 +1,4 @@
-"""Temperature, top-k, top-p and min-p as transformers defines them, ties included, without a sort."""
+"""Temperature, top-k, top-p and min-p as transformers defines them, without a sort."""
 
 from torch import Tensor
 
@@ -42,7 +42,7 @@ def _nucleus(top: Tensor, ids: Tensor, probs: Tensor, top_p: Tensor, vocabulary:
     mass_before = vocabulary.ops.cumsum(probs) - probs
     kept = at_least((mass_before < top_p).float().sum(-1, keepdim=True), 1)
     cutoff = top.gather(-1, (kept - 1).long())
-    # 16-bit logits tie often. transformers' stable sort then keeps the highest ids.
+    # 16-bit logits tie often. transformers leaves open which of the tied stay; here, the highest ids.
     tied = top == cutoff
     dropped = (top >= cutoff).float().sum(-1, keepdim=True) - kept
 

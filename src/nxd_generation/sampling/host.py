@@ -74,11 +74,11 @@ class HostSampler:
             )
         return scores
 
-    def pick(self, position: int, scores: Tensor) -> int:
+    def pick(self, position: int, scores: Tensor, purpose: str = "draw") -> int:
         """The token for `position` from warped scores (vocabulary,), by the uniform that the graph would use."""
         if not self.params.is_sampled:
             return int(scores.argmax())
-        uniform = torch.tensor([self.params.uniform(position)], dtype=torch.float32)
+        uniform = torch.tensor([self.params.uniform(position, purpose)], dtype=torch.float32)
         return int(draw(scores.softmax(-1), uniform, Vocabulary.whole(scores)))
 
 
@@ -105,7 +105,7 @@ def _graph_equivalents(params: SamplingParams) -> dict[str, Processor]:
     if params.top_k:
         stages["top_k"] = TopKLogitsWarper(params.top_k)
     if params.top_p < 1:
-        stages["top_p"] = partial(_on_survivors, TopPLogitsWarper(params.top_p))
+        stages["top_p"] = partial(_top_p, TopPLogitsWarper(params.top_p))
     if params.min_p:
         stages["min_p"] = MinPLogitsWarper(params.min_p)
     return stages
@@ -116,7 +116,16 @@ def _penalise_new_tokens(params: SamplingParams, input_ids: Tensor, scores: Tens
     return scores - counts * params.frequency_penalty - (counts > 0) * params.presence_penalty
 
 
-def _on_survivors(warper: Processor, input_ids: Tensor, scores: Tensor) -> Tensor:
-    """Spare a sorting warper the tokens that are already out. After top-k that is nearly all of them."""
+def _top_p(warper: Processor, input_ids: Tensor, scores: Tensor) -> Tensor:
+    """transformers decides how many tokens stay, sorting only those that top-k left.
+
+    Among equal scores its choice depends on the CPU's sort, so the highest ids stay, as in the graph.
+    """
     (survivors,) = (scores[0] > -torch.inf).nonzero(as_tuple=True)
-    return scores.index_copy(1, survivors, warper(input_ids, scores[:, survivors]))
+    if not len(survivors):
+        return scores
+    kept = warper(input_ids, scores[:, survivors])[0]
+    cutoff = kept[kept > -torch.inf].min()
+    (tied,) = (scores[0] == cutoff).nonzero(as_tuple=True)
+    dropped = tied[: len(tied) - int((kept == cutoff).sum())]
+    return scores.masked_fill(scores < cutoff, -torch.inf).index_fill(1, dropped, -torch.inf)

@@ -12,6 +12,7 @@ from torch import Tensor
 Processor = Callable[[Tensor, Tensor], Tensor]
 
 MAX_BANNED = 8  # how many EOS ids a graph can hold back
+DIVERGENCES = ("kl", "js", "draft_tokens", "tv")
 
 
 class Settings(NamedTuple):
@@ -29,6 +30,10 @@ class Settings(NamedTuple):
     is_sampled: Tensor
     is_penalised: Tensor
     logprobs: Tensor
+    by_block: Tensor
+    fsd_threshold: Tensor
+    divergence: Tensor
+    min_confidence: Tensor
     banned: Tensor
 
     @classmethod
@@ -41,6 +46,7 @@ class Settings(NamedTuple):
 
 _SCALARS = Settings._fields[:-1]
 SETTINGS_WIDTH = len(_SCALARS) + MAX_BANNED
+MIN_CONFIDENCE = _SCALARS.index("min_confidence")  # the one column that changes between calls
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,9 @@ class SamplingParams:
     min_length: int = 0  # no EOS until the row is this long
     eos_token_ids: tuple[int, ...] = ()
     logprobs: bool = False
+    block_verification: bool = True
+    fsd_threshold: float = 0.0
+    fsd_div_type: str = "kl"
     seed: int = 0
     sample_index: int = 0
     processors: Mapping[str, Processor] = field(default_factory=dict)  # by option name; only the host can run them
@@ -69,6 +78,15 @@ class SamplingParams:
     def is_penalised(self) -> bool:
         return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty or self.banned)
 
+    @property
+    def by_block(self) -> bool:
+        """Fuzzy acceptance judges token by token."""
+        return self.block_verification and not self.fsd_threshold
+
+    @property
+    def divergence(self) -> int:
+        return DIVERGENCES.index(self.fsd_div_type)
+
     def fits_graph(self, max_topk: int) -> bool:
         return not self.processors and self.top_k <= max_topk and len(self.banned) <= MAX_BANNED
 
@@ -76,9 +94,19 @@ class SamplingParams:
     def packed(self) -> np.ndarray:
         """(SETTINGS_WIDTH,) float32, which holds token ids and lengths exactly."""
         banned = (self.banned + (-1,) * MAX_BANNED)[:MAX_BANNED]
-        return np.array([*(getattr(self, name) for name in _SCALARS), *banned], dtype=np.float32)
+        return np.array(
+            [*(0 if name == "min_confidence" else getattr(self, name) for name in _SCALARS), *banned], dtype=np.float32
+        )
 
     def uniform(self, position: int, purpose: str = "draw") -> float:
         """A float32 in [0, 1) that depends on nothing but the seed, the sample and the arguments."""
         key = f"{self.seed} {self.sample_index} {position} {purpose}".encode()
         return int.from_bytes(hashlib.blake2b(key, digest_size=3).digest(), "little") / 2**24
+
+    def uniforms(self, position: int, drafts: int) -> list[float]:
+        """For the round that starts at `position`: one to draw with, then one to accept each draft.
+
+        Keyed by the round's start, not by each draft's position: block verification looks past the first rejection,
+        so using those uniforms again in the next round would bias it.
+        """
+        return [self.uniform(position), *(self.uniform(position, f"accept {step}") for step in range(drafts))]

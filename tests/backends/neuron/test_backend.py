@@ -160,11 +160,26 @@ def test_defaults_on_an_instance_use_it_and_all_its_cores(machine, checkpoint):
         NeuronModelForCausalLM.from_pretrained(checkpoint, dataclasses.replace(config, tp_degree=4))
 
 
-def test_a_failed_run_does_not_spoil_the_next(machine):
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_failed_run_does_not_spoil_the_next(machine, family):
     machine.install_sdk().plug_in()
-    model = build_model()
-    model.model.embed_tokens.weight[300] = torch.inf
+    model = build_model(family, tie_word_embeddings=False)
+    model.get_input_embeddings().weight[300] = torch.inf
     ours = compile_model(model, "neuron", **SMALL)
     with pytest.raises(RuntimeError, match="status 1003"):
         answers(ours, [[5] * 20 + [300]], max_new_tokens=2)
-    assert answers(ours, PROMPTS, max_new_tokens=8) == EXPECTED
+    assert answers(ours, PROMPTS, max_new_tokens=8) == reference(model, PROMPTS, max_new_tokens=8)
+
+
+def test_torchrun_is_refused_since_one_process_drives_all_cores(machine, monkeypatch):
+    machine.install_sdk().plug_in()
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(RuntimeError, match="without torchrun"):
+        compile_model(tiny_model(), "auto", tp_degree=2)
+
+
+def test_an_sdk_that_does_not_import_gets_the_likely_cures(machine, checkpoint, monkeypatch):
+    machine.install_sdk()
+    monkeypatch.setitem(sys.modules, "neuronx_distributed", None)
+    with pytest.raises(ImportError, match="did not import.*aws-neuronx-runtime-lib"):
+        export(checkpoint)

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.backends.parity import SHAPES, assert_graphs_match_eager
+from tests.drafts import NO_GATE, counts, draft_model
 from tests.tiny import answers, compile_model, compiled, make_prompts, reference, run, tiny_model
 
 PROMPTS = make_prompts(1, 9, 20)
@@ -47,3 +48,19 @@ def test_bfloat16_stays_close(neuron):
         run(each, PROMPTS, max_new_tokens=1, output_logits=True).logits[0] for each in (model, compiled())
     )
     assert (ours - expected).abs().max() < 0.1 * expected.abs().max()
+
+
+@pytest.mark.parametrize(("is_fused", "degree"), [(False, 1), (False, 2), (True, 1), (True, 2)])
+def test_speculation_accepts_what_the_cpu_accepts(neuron, is_fused, degree):
+    draft, shapes = draft_model("partial"), SHAPES | {"speculation_length": 3, "cache_buckets": None}
+    model = compile_model(tiny_model(), "neuron", draft if is_fused else None, tp_degree=degree, **shapes)
+    eager = compile_model(tiny_model(), "eager", draft if is_fused else None, **shapes)
+    for options in (
+        {},
+        {"fsd_threshold": 0.1},
+        {"do_sample": True, "seed": 0},
+        {"do_sample": True, "seed": 0, "output_scores": True},
+    ):
+        options |= {"max_new_tokens": 12, "assistant_model": None if is_fused else draft, **NO_GATE}
+        ours, expected = (run(each, PROMPTS, **options) for each in (model, eager))
+        assert (ours.answers, counts(ours)) == (expected.answers, counts(expected)) and ours.stats.accepted_tokens > 0

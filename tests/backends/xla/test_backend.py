@@ -3,6 +3,7 @@ import os
 import pytest
 
 from tests.backends.parity import SHAPES, assert_graphs_match_eager
+from tests.drafts import draft_model
 from tests.tiny import answers, compile_model, make_prompts, reference, tiny_model
 
 pytestmark = pytest.mark.xla
@@ -27,3 +28,10 @@ def test_the_cache_stays_on_the_device_and_nothing_compiles_or_falls_back():
     answers(model, prompts, max_new_tokens=5, do_sample=True, temperature=0.5, output_scores=True)
     assert metrics.metric_data("CompileTime") is None
     assert metrics.executed_fallback_ops() == []
+
+
+@pytest.mark.parametrize("draft", [None, "partial"])
+def test_the_speculative_graphs_match_eager(draft):
+    assert_graphs_match_eager(
+        tiny_model(), "xla", draft and draft_model(draft), speculation_length=3, cache_buckets=None
+    )

@@ -5,7 +5,6 @@ import pytest
 from nxd_generation.backends.xla.hlo import parse_hlo
 from nxd_generation.backends.xla.rules import apply_rules
 from nxd_generation.graphs.blueprint import Blueprint
-from nxd_generation.graphs.shapes import few_buckets, plan_graphs
 from nxd_generation.modeling.checkpoint import ModelCheckpoint
 from tests.backends.parity import SHAPES
 from tests.tiny import FAMILIES, neuron_config, tiny_model
@@ -13,12 +12,12 @@ from tests.tiny import FAMILIES, neuron_config, tiny_model
 pytestmark = pytest.mark.xla
 
 
-def lowered(family, **fields):
+def lowered(family, draft=None, **fields):
     from nxd_generation.backends.xla.lowering import lower_graphs
 
     config = neuron_config(**SHAPES | fields)
-    blueprint = Blueprint(ModelCheckpoint(tiny_model(family)), config)
-    return dict(lower_graphs(blueprint, plan_graphs(config, few_buckets(config))))
+    blueprint = Blueprint(ModelCheckpoint(tiny_model(family)), config, draft and ModelCheckpoint(tiny_model(draft)))
+    return dict(lower_graphs(blueprint, blueprint.plan_graphs()))
 
 
 @pytest.mark.parametrize("degree", [1, 2])
@@ -47,3 +46,13 @@ def test_the_number_of_collectives(degree, on_device_sampling, all_reduces, all_
     for hlo in lowered("llama", tp_degree=degree, on_device_sampling=on_device_sampling).values():
         opcodes = Counter(instruction.opcode for instruction in parse_hlo(hlo))
         assert (opcodes["all-reduce"], opcodes["all-gather"]) == (all_reduces, all_gathers)
+
+
+@pytest.mark.parametrize("degree", [1, 2])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("draft", "kinds"), [(None, {"verify"}), ("gpt2", {"fused", "draft_prefill"})])
+def test_the_speculative_graphs_are_neuron_shaped(draft, kinds, dtype, degree):
+    graphs = lowered("llama", draft, speculation_length=5, torch_dtype=dtype, tp_degree=degree)
+    assert {shape.kind for shape in graphs} == {"prefill", "decode", *kinds}
+    for shape, hlo in graphs.items():
+        assert [str(finding) for finding in apply_rules(parse_hlo(hlo))] == [], shape.name

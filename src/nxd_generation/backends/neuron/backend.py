@@ -20,6 +20,7 @@ from ...planning import host
 from ...planning.instances import GIB, chip_of
 from ...planning.plan import COMPILER_BYTES, make_plan
 from ..base import Backend
+from ..distributed import count_processes
 from . import artifacts
 from .sdk import import_sdk, release, sdk_versions
 from .tracing import compile_graphs, compiler_flags
@@ -49,6 +50,10 @@ class NeuronBackend(Backend):
             raise RuntimeError(
                 "There is no Neuron device here (no /dev/neuron0). On an Inf2, Trn1 or Trn2 instance, install "
                 'aws-neuronx-dkms, and give a container its --device. Elsewhere, use `export` or backend="cpu".'
+            )
+        if count_processes() > 1:
+            raise RuntimeError(
+                "On Neuron one process drives all cores. Start it without torchrun, or use backend `cpu`."
             )
         local = host.local_target() or self.config.target
         if local is None:

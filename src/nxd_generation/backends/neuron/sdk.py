@@ -3,6 +3,7 @@
 import importlib
 import os
 import re
+import sysconfig
 from importlib import metadata
 from typing import Any
 
@@ -46,4 +47,14 @@ def import_sdk(compiler_target: str) -> Any:
             f"This model is for {compiler_target}, but NEURON_PLATFORM_TARGET_OVERRIDE is {chosen}. "
             "Unset it, and use one process for each target."
         )
-    return importlib.import_module("neuronx_distributed")
+    # The SDK runs its programs by name, and an environment that is not activated is not on the PATH.
+    scripts, path = sysconfig.get_path("scripts"), os.environ.get("PATH", "")
+    if scripts not in path.split(os.pathsep):
+        os.environ["PATH"] = os.pathsep.join([path, scripts])
+    try:
+        return importlib.import_module("neuronx_distributed")
+    except (ImportError, OSError) as error:
+        raise ImportError(
+            f"The Neuron SDK is installed but did not import ({error}). It needs the system package "
+            "aws-neuronx-runtime-lib, even without a chip, and Python packages of one SDK release: see docs/neuron.md."
+        ) from error

@@ -58,7 +58,7 @@ class TracedGraphs(Graphs):
 
 def compiler_flags(config: NxDNeuronConfig, shape: GraphShape, compiler_target: str, lnc: int) -> str:
     """Those that AWS's NxD Inference uses for the same kind of graph, less its internal ones."""
-    is_prefill = shape.kind.endswith("prefill")
+    is_prefill = shape.is_prefill
     tensorizer = f"--enable-ccop-compute-overlap --cc-pipeline-tiling-factor={2 if is_prefill else 1}"
     flags = [
         f"--target {compiler_target}",

@@ -1,0 +1,100 @@
+"""A smaller model with the target's tokenizer, run by a runner of its own."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..runners.base import Draft, Outcome, Row, Runner
+from ..sampling.host import HostSampler
+from ..sampling.params import SamplingParams
+from ..stats import Stats
+from .base import Drafter
+
+
+class ModelDrafter(Drafter):
+    """It follows the row's penalties and filters, but none of the host's processors: some of those keep state."""
+
+    def __init__(self, runner: Runner, target: Runner) -> None:
+        super().__init__()
+        self.runner, self.target = runner, target
+        self.capacity, self.has_logits = runner.capacity, runner.returns_logits
+
+    def rows_to_prefill(self, rows: Sequence[Row]) -> list[Row]:
+        if self.runner.continues:
+            return super().rows_to_prefill(rows)
+        # Such a model can only start again, with the whole batch, and only up to its longest prompt.
+        fitting = [row for row in rows if row.max_drafts and len(row.tokens) <= self.runner.max_prompt_length + 1]
+        if any(map(self.is_behind, fitting)):
+            self._held.clear()
+            return fitting
+        return []
+
+    def prefill(self, rows: Sequence[Row], stats: Stats) -> None:
+        greedy = SamplingParams()
+        wants_logits = not self.runner.samples(greedy)
+        self.runner.prefill([Row(r.slot, self.known(r.tokens), r.start, greedy, wants_logits) for r in rows], stats)
+
+    def known(self, tokens: list[int]) -> list[int]:
+        """A copy without the ids that only the target's wider head has."""
+        size = self.runner.vocab_size
+        return list(tokens) if size is None or size == self.target.vocab_size else [t * (t < size) for t in tokens]
+
+    def propose(self, rows: Sequence[Row], stats: Stats) -> None:
+        active = [_Drafting(self, row) for row in rows if row.max_drafts and not self.is_behind(row)]
+        while active:
+            outcomes = self.runner.decode([each.next_row() for each in active], stats)
+            active = [each for each, outcome in zip(active, outcomes, strict=True) if each.take(outcome)]
+
+
+class _Drafting:
+    """One row's draft in the making."""
+
+    def __init__(self, drafter: ModelDrafter, row: Row) -> None:
+        runner, params = drafter.runner, row.params
+        self.row, self.tokens, self.position = row, drafter.known(row.tokens), drafter.held(row)
+        self.vocab_size = drafter.target.vocab_size  # None for a subclass that returns only tokens
+        self.keeps_logits = drafter.has_logits and (params.is_sampled or params.fsd_threshold > 0)
+        self.params = SamplingParams()  # a model that returns only tokens drafts greedily
+        if drafter.has_logits:
+            self.params = dataclasses.replace(params, processors={}, logprobs=row.min_confidence > 0)
+        is_wider = (runner.vocab_size or 0) > (self.vocab_size or math.inf)
+        self.wants_logits = drafter.has_logits and (self.keeps_logits or is_wider or not runner.samples(self.params))
+        row.draft = Draft()
+
+    def next_row(self) -> Row:
+        return Row(self.row.slot, self.tokens[: self.position + 1], self.position, self.params, self.wants_logits)
+
+    def take(self, outcome: Outcome) -> bool:
+        """Returns whether to go on."""
+        self.position += 1
+        if self.position < len(self.tokens):
+            return True
+        draft = self.row.draft
+        if outcome.logits is not None:
+            token, confidence = self._choose(outcome.logits[0])
+        else:
+            token = outcome.tokens[0]
+            confidence = math.exp(outcome.sampled_logprobs[0]) if self.params.logprobs else 1.0
+        if token >= (self.vocab_size or math.inf):
+            return False
+        self.tokens.append(token)
+        draft.tokens.append(token)
+        draft.confidences.append(confidence)
+        is_sure = confidence >= self.row.min_confidence
+        return is_sure and len(draft.tokens) < self.row.max_drafts and token not in self.row.params.eos_token_ids
+
+    def _choose(self, logits: Tensor) -> tuple[int, float]:
+        logits = F.pad(
+            logits, (0, (self.vocab_size or len(logits)) - len(logits)), value=-torch.inf
+        )  # a negative pad cuts
+        sampler, draft = HostSampler(self.params), self.row.draft
+        scores = sampler.warp(self.tokens, sampler.process(self.tokens, logits))
+        token, probs = sampler.pick(len(self.row.tokens), scores, f"draft {len(draft.tokens)}"), scores.softmax(-1)
+        if self.keeps_logits:
+            draft.probs.append(probs)
+            draft.logits.append(logits)
+        return token, float(probs[token])

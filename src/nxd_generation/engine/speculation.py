@@ -1,0 +1,49 @@
+"""The engine's steps around a verify pass: decide how much to draft, draft, and learn from the outcome."""
+
+import time
+from collections.abc import Sequence
+
+from ..drafters.base import Drafter
+from ..drafters.schedule import ConfidenceGate, DraftLength, Pacer
+from ..runners.base import Outcome, Row, Runner
+from ..stats import Stats
+from .request import Request
+
+
+class Speculation:
+    def __init__(self, drafter: Drafter, length: DraftLength, gate: ConfidenceGate, pacer: Pacer | None) -> None:
+        self.drafter, self.length, self.gate, self.pacer = drafter, length, gate, pacer
+
+    def admit(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            self.drafter.forget(request.slot)
+            self.length.forget(request.slot)
+
+    def draft(self, requests: Sequence[Request], rows: Sequence[Row], stats: Stats) -> None:
+        if self.pacer is None or self.pacer.is_drafting:
+            for request, row in zip(requests, rows, strict=True):
+                # The target adds a token of its own, and the last draft is never fed to the drafter.
+                room = min(request.max_length - 1, self.drafter.capacity + 1) - len(row.tokens)
+                row.max_drafts, row.min_confidence = max(0, min(self.length.of(row.slot), room)), self.gate.threshold
+        self.drafter.catch_up(rows, stats)
+        self._began = time.perf_counter()  # catching up is paid once, and says nothing about the next round
+        self.drafter.propose(rows, stats)
+
+    def learn(self, rows: Sequence[Row], outcomes: Sequence[Outcome], runner: Runner, stats: Stats) -> None:
+        self.drafter.observe(rows)
+        drafted = [
+            (row, len(outcome.tokens) - 1) for row, outcome in zip(rows, outcomes, strict=True) if row.draft.tokens
+        ]
+        for row, accepted in drafted:
+            stats.drafted_tokens += len(row.draft.tokens)
+            stats.accepted_tokens += accepted
+            self.length.update(row.slot, len(row.draft.tokens), accepted)
+            self.gate.update(row.draft.confidences, accepted)
+        stats.rounds += bool(drafted)
+        if self.pacer is None:
+            return
+        seconds = runner.agree(time.perf_counter() - self._began)
+        if drafted:
+            self.pacer.record_round(sum(len(outcome.tokens) for outcome in outcomes) / len(rows), seconds)
+        else:
+            self.pacer.record_plain_step(seconds)

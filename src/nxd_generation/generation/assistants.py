@@ -1,0 +1,101 @@
+"""From `assistant_model=` and the draft options of a call to the engine's speculation."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from ..backends.eager import EagerBackend
+from ..config import NxDNeuronConfig
+from ..drafters.base import Drafter
+from ..drafters.fused import FusedDrafter
+from ..drafters.model import ModelDrafter
+from ..drafters.schedule import ConfidenceGate, DraftLength, Pacer
+from ..engine.request import Request
+from ..engine.speculation import Speculation
+from ..runners.base import Runner
+from ..runners.graph import GraphRunner
+from .options import Options
+from .sources import MemorySource, check_same_tokens
+
+
+class Assistant:
+    """The draft of one call: `model`, or else the one that is fused into the target."""
+
+    def __init__(self, target: Any, model: Any) -> None:
+        self.target, self.model = target, model
+        if model is not None and not isinstance(model, PreTrainedModel) and not hasattr(model, "_make_runner"):
+            raise TypeError(
+                "`assistant_model` must be one of our models, a subclass of NxDGenerationMixin or a transformers "
+                f"model; got {type(model).__name__}. Wrap optimum-neuron's with `from_optimum`."
+            )
+        if model is not None and target._has_fused_draft:
+            raise ValueError("`assistant_model` cannot be used: the model has its own, compiled in with `draft_model`.")
+        if model is not None and not getattr(target.neuron_config, "speculation_length", 0):
+            raise ValueError(
+                "`assistant_model` needs a verify graph: compile the target with `speculation_length`, such as 5."
+            )
+        check_same_tokens(getattr(target, "tokenizer", None), getattr(model, "tokenizer", None))
+
+    @property
+    def exists(self) -> bool:
+        return self.model is not None or self.target._has_fused_draft
+
+    @property
+    def stateful_models(self) -> list[Any]:
+        """Those whose cache the call writes to."""
+        return [self.target] + [self.model] * hasattr(self.model, "_make_runner")
+
+    def speculation(self, runner: Runner, requests: Sequence[Request], options: Options) -> Speculation | None:
+        if not self.exists or options.num_assistant_tokens == 0:
+            return None
+        if options.is_sampled and not runner.returns_logits:
+            raise ValueError(
+                "`assistant_model` with `do_sample` needs the target's logits, and it returns only tokens."
+            )
+        drafter = self._drafter(runner, requests, options)
+        if options.fsd_threshold and not (drafter.has_logits and runner.returns_logits):
+            raise ValueError("`fsd_threshold` needs both models' logits, and one of them returns only tokens.")
+
+        # Seeded tokens depend on where rounds end, so nothing may adapt.
+        adapts = not (options.is_sampled and options.seed is not None)
+        schedule = options.num_assistant_tokens_schedule if adapts else "constant"
+        limit = runner.speculation_length - 1
+        length = DraftLength(options.num_assistant_tokens or limit, limit, schedule.startswith("heuristic"))
+        if schedule == "heuristic":
+            self._carry_over(length)
+        gate = ConfidenceGate(options.assistant_confidence_threshold if drafter.has_logits else 0, adapts)
+        return Speculation(drafter, length, gate, Pacer() if schedule == "auto" else None)
+
+    def _carry_over(self, length: DraftLength) -> None:
+        """Start where the last call with this draft ended. transformers writes that into the draft's config."""
+        draft = self.target if self.model is None else self.model
+        owner, earlier = vars(self.target).get("_heuristic", (lambda: None, None))
+        if owner() is draft:
+            length.initial = length.latest = earlier.latest
+        vars(self.target)["_heuristic"] = weakref.ref(draft), length
+
+    def _drafter(self, runner: Runner, requests: Sequence[Request], options: Options) -> Drafter:
+        if self.model is None:
+            assert isinstance(runner, GraphRunner) and runner.backend.blueprint.draft is not None
+            return FusedDrafter(runner, runner.backend.blueprint.draft.config.max_position_embeddings)
+        slots = min(len(requests), runner.num_slots)
+        if hasattr(self.model, "_make_runner"):
+            own = self.model._make_runner(options, {})
+        else:
+            own = _run_eagerly(self.model, slots, max(request.max_length for request in requests))
+        if own.num_slots < slots:
+            raise ValueError(f"`assistant_model` has {own.num_slots} slot(s) for {slots} rows. Raise its `batch_size`.")
+        if self.model is self.target and not own.continues:
+            raise ValueError("`assistant_model` is the target itself, and would reset its cache. Make a second one.")
+        own.load()
+        return ModelDrafter(own, runner)
+
+
+def _run_eagerly(model: PreTrainedModel, slots: int, length: int) -> Runner:
+    """A transformers model on our eager graphs: nothing compiles, and its weights are shared, not copied."""
+    source = MemorySource(model)
+    length = max(2, min(length, getattr(model.config, "max_position_embeddings", length)))
+    config = NxDNeuronConfig(batch_size=slots, sequence_length=length, torch_dtype=model.dtype, on_device_sampling=True)
+    return GraphRunner(source.compile(config, EagerBackend, will_load=True))
