@@ -120,7 +120,7 @@ def _build_parser() -> argparse.ArgumentParser:
     bench = _command(commands, "bench", "Measure speed and memory: beside transformers, or with and without a draft.")
     _add_generation_flags(bench, "With a draft: it answers six chat prompts.")
     _flag(bench, "prompt_length", type=int, default=128, metavar="N", help="default: 128")
-    _flag(bench, "new_tokens", type=int, default=64, metavar="N", help="default: 64")
+    _flag(bench, "new_tokens", type=int, metavar="N", help="default: 64, or 256 with a draft")
     _flag(bench, "runs", type=int, default=3, metavar="N", help="interleaved runs to take the median of (default: 3)")
     _flag(bench, "baseline", action=argparse.BooleanOptionalAction, default=True, help="run transformers too")
     _flag(bench, "json", action="store_true", help="print JSON in place of a table")

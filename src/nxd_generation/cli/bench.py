@@ -17,6 +17,7 @@ from ..graphs.module import Graphs
 from ..messages import check_integer, progress
 from ..ops import Ops
 from . import bench_draft
+from .answering import DEFAULT_NEW_TOKENS
 from .arguments import GENERATE_FLAGS
 from .loading import given, load_model, neuron_config, open_source
 
@@ -67,9 +68,11 @@ def _memory(model: Any, after_imports: int) -> dict[str, float]:
 
 
 def run(args: Namespace) -> None:
+    after_imports, source = peak_memory(), open_source(args)
+    if args.new_tokens is None:
+        args.new_tokens = 64 if source.draft is None else DEFAULT_NEW_TOKENS
     for name, low in (("prompt_length", 1), ("new_tokens", 2), ("runs", 1)):
         check_integer(f"--{name}", getattr(args, name), low)
-    after_imports, source = peak_memory(), open_source(args)
     if source.draft is not None:
         model, figures = bench_draft.measure(args, source)
         memory = _memory(model, after_imports)

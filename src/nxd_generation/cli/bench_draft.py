@@ -38,10 +38,18 @@ def decode_rate(calls: Sequence[Stats], batch_size: int) -> float:
     return sum(stats.generated_tokens - batch_size for stats in calls) / sum(stats.decode_seconds for stats in calls)
 
 
+def tokens_a_round(calls: Sequence[Stats], batch_size: int) -> float:
+    """For each row and pass of the target, plain steps included: a pass gives one token that is not a draft."""
+    tokens = sum(stats.generated_tokens - batch_size for stats in calls)
+    passes = sum(max(stats.generated_tokens - batch_size - stats.accepted_tokens, stats.rounds) for stats in calls)
+    return tokens / passes
+
+
 def measure(args: Namespace, source: FolderSource) -> tuple[Any, dict[str, Any]]:
     """The model, and the report."""
     answerer = Answerer(args, source, sequence_length=PROMPT_ROOM + args.new_tokens)
-    prompts, model, batch_size = encode_prompts(answerer), answerer.model, answerer.config.batch_size
+    prompts, batch_size = encode_prompts(answerer), answerer.config.batch_size
+    model = answerer.model
 
     def call(input_ids: torch.Tensor, **options: Any) -> Stats:
         options = {"max_new_tokens": args.new_tokens, "return_dict_in_generate": True} | answerer.options | options
@@ -54,16 +62,16 @@ def measure(args: Namespace, source: FolderSource) -> tuple[Any, dict[str, Any]]
     ]
     rates = [[decode_rate(side, batch_size) for side in zip(*run, strict=True)] for run in runs]
     calls = [stats for run in runs for _, stats in run]
-    rounds, drafted, accepted, fetched, graph_calls = (
+    drafted, accepted, fetched, graph_calls = (
         sum(getattr(stats, name) for stats in calls)
-        for name in ("rounds", "drafted_tokens", "accepted_tokens", "bytes_to_host", "graph_calls")
+        for name in ("drafted_tokens", "accepted_tokens", "bytes_to_host", "graph_calls")
     )
     return model, {
         "speculation_length": answerer.config.speculation_length,
         "plain_tokens_per_second": statistics.median(plain for plain, _ in rates),
         "speculative_tokens_per_second": statistics.median(drafting for _, drafting in rates),
         "speed_up": statistics.median(drafting / plain for plain, drafting in rates),
-        "tokens_a_round": 1 + accepted / max(rounds * batch_size, 1),
+        "tokens_a_round": tokens_a_round(calls, batch_size),
         "acceptance": accepted / max(drafted, 1),
         "bytes_to_host_a_row_and_call": fetched / graph_calls / batch_size,
     }
