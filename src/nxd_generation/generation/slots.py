@@ -46,6 +46,8 @@ def forward_slots(
 
 def _verify(runner: GraphRunner, rows: list[Row]) -> Any:
     """As in optimum-neuron, the tokens of a verify call are the greedy ones."""
+    if runner.backend.blueprint.draft is not None:
+        raise ValueError("`forward` cannot verify on a model with a `draft_model`, whose graph drafts for itself.")
     for row in rows:
         row.tokens, row.draft.tokens, row.wants_logits = row.tokens[: row.start + 1], row.tokens[row.start + 1 :], True
     logits = _logits(runner.decode(rows, Stats()))
