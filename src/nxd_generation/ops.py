@@ -32,8 +32,8 @@ def constant(value: float, like: Tensor) -> Tensor:
 
 
 def zeros(shape: Sequence[int], like: Tensor) -> Tensor:
-    """float32 zeros on `like`'s device. Unlike `new_zeros`, they are a constant of the graph."""
-    return torch.zeros(tuple(shape), dtype=torch.float32, device=like.device)
+    """float32 zeros on `like`'s device. They are a constant of the graph, and take no memory."""
+    return torch.zeros((), dtype=torch.float32, device=like.device).expand(tuple(shape))
 
 
 def fill(x: Tensor, keep: Tensor, value: float = 0.0) -> Tensor:

@@ -26,6 +26,8 @@ class Answerer:
         if self.options.keys() & {"temperature", "top_k", "top_p", "min_p", "seed"}:
             self.options.setdefault("do_sample", True)
         resolve_options(GenerationConfig(), None, self.options, has_draft=source.draft is not None)
+        if args.prompt_lookup_num_tokens:
+            config_defaults["speculation_length"] = args.prompt_lookup_num_tokens + 1
         self.config, self.tokenizer = neuron_config(args, source, **config_defaults), source.tokenizer()
         if self.tokenizer is None:
             raise ValueError(f"{args.model} has no tokenizer. Save one in its folder with `tokenizer.save_pretrained`.")

@@ -35,6 +35,8 @@ GENERATE_FLAGS: dict[str, dict[str, Any]] = {
     "num_assistant_tokens": {"type": int, "help": "drafts a round; 0 turns the draft off"},
     "num_assistant_tokens_schedule": {"metavar": "NAME", "help": "constant, heuristic, heuristic_transient or auto"},
     "assistant_confidence_threshold": {"type": float, "metavar": "P", "help": "end a draft below this (default: 0.4)"},
+    "prompt_lookup_num_tokens": {"type": int, "metavar": "N", "help": "draft from the text so far, with no model"},
+    "max_matching_ngram_size": {"type": int, "metavar": "N", "help": "for prompt lookup (default: 2)"},
     "block_verification": {"action": argparse.BooleanOptionalAction, "help": "for sampled drafts (default: yes)"},
     "fsd_threshold": {"type": float, "help": "fuzzy acceptance, which is lossy (default: 0, off)"},
     "fsd_div_type": {"metavar": "NAME", "help": "kl, js, draft_tokens or tv"},
@@ -118,9 +120,10 @@ def _build_parser() -> argparse.ArgumentParser:
     _flag(verify, "max_length", type=int, default=1100, metavar="N", help="the longest sequence (default: 1100)")
 
     bench = _command(commands, "bench", "Measure speed and memory: beside transformers, or with and without a draft.")
-    _add_generation_flags(bench, "With a draft: it answers six chat prompts.")
+    _add_generation_flags(bench, "With a draft: it answers a fixed set of prompts.")
     _flag(bench, "prompt_length", type=int, default=128, metavar="N", help="default: 128")
     _flag(bench, "new_tokens", type=int, metavar="N", help="default: 64, or 256 with a draft")
+    _flag(bench, "workload", choices=("chat", "edit"), default="chat", help="the prompts to draft on (default: chat)")
     _flag(bench, "runs", type=int, default=3, metavar="N", help="interleaved runs to take the median of (default: 3)")
     _flag(bench, "baseline", action=argparse.BooleanOptionalAction, default=True, help="run transformers too")
     _flag(bench, "json", action="store_true", help="print JSON in place of a table")

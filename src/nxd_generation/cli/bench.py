@@ -69,11 +69,12 @@ def _memory(model: Any, after_imports: int) -> dict[str, float]:
 
 def run(args: Namespace) -> None:
     after_imports, source = peak_memory(), open_source(args)
+    is_drafting = source.draft is not None or args.prompt_lookup_num_tokens is not None
     if args.new_tokens is None:
-        args.new_tokens = 64 if source.draft is None else DEFAULT_NEW_TOKENS
+        args.new_tokens = DEFAULT_NEW_TOKENS if is_drafting else 64
     for name, low in (("prompt_length", 1), ("new_tokens", 2), ("runs", 1)):
         check_integer(f"--{name}", getattr(args, name), low)
-    if source.draft is not None:
+    if is_drafting:
         model, figures = bench_draft.measure(args, source)
         memory = _memory(model, after_imports)
     else:
@@ -89,7 +90,7 @@ def run(args: Namespace) -> None:
         **figures,
         "memory": memory,
     }
-    lines = _table(report) if source.draft is None else bench_draft.table(report)
+    lines = bench_draft.table(report) if is_drafting else _table(report)
     print(json.dumps(report, indent=2) if args.json else "\n".join([*lines, _MEMORY_LINE.format(**memory)]))
 
 

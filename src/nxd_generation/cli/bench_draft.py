@@ -1,4 +1,4 @@
-"""`nxd-generation bench` with a draft: chat prompts, each answered with and without it in turn."""
+"""`nxd-generation bench` with a draft: fixed prompts, each answered with and without it in turn."""
 
 import statistics
 from argparse import Namespace
@@ -21,6 +21,18 @@ PROMPTS = (
     "A train travels 180 km in 2 hours and then 120 km in 1 hour. What is its average speed? Show each step.",
     "Rewrite this as a polite email to a colleague: the report is late, I need it by Friday, send the figures too.",
 )
+# The answers mostly repeat these, which is what prompt lookup is for.
+EDITS = (
+    "Fix the spelling mistakes in this text and return the whole text:\n\nThe museum opened in 1921 with a small "
+    "colection of maps and coins. Over the next fifty years it grew steadily, thanks to gifts from local familys, and "
+    "today it holds more than nine thousand objects. Visitors can borow an audio guide at the front desk.",
+    "Rename the variable total to amount and return the whole function:\n\ndef invoice(items, tax):\n    total = 0\n"
+    "    for name, price, count in items:\n        total += price * count\n    if total > 100:\n"
+    "        total *= 0.95\n    return round(total * (1 + tax), 2)",
+    "Change Tuesday to Thursday in this notice and return the whole notice:\n\nThe water will be turned off on "
+    "Tuesday between eight and eleven while the pipes in the basement are replaced. Please fill a kettle the night "
+    "before, and do not run the washing machine until the caretaker has knocked on your door.",
+)
 PROMPT_ROOM = 128
 
 
@@ -28,7 +40,8 @@ def encode_prompts(answerer: Answerer) -> list[torch.Tensor]:
     """Each (batch, length): a prompt repeated in every slot."""
     is_chat = answerer.tokenizer.chat_template
     encoded = (
-        answerer.encode_chat([{"role": "user", "content": p}]) if is_chat else answerer.encode(p) for p in PROMPTS
+        answerer.encode_chat([{"role": "user", "content": p}]) if is_chat else answerer.encode(p)
+        for p in (EDITS if answerer.args.workload == "edit" else PROMPTS)
     )
     return [torch.tensor([tokens] * answerer.config.batch_size) for tokens in encoded]
 

@@ -9,46 +9,18 @@ from ..stats import Stats
 
 class Drafter(ABC):
     capacity: int  # the most tokens of a row that it can see
-    has_logits = True  # fuzzy acceptance and the confidence threshold need them
-
-    def __init__(self) -> None:
-        # By slot: a length up to which the draft's cache is right, and the drafts that it holds after that.
-        self._held: dict[int, tuple[int, list[int]]] = {}
-
-    def forget(self, slot: int) -> None:
-        """A new request has this slot."""
-        self._held.pop(slot, None)
-
-    def held(self, row: Row) -> int:
-        """How many of the row's tokens are in the draft's cache. The last never counts: feeding it starts a draft."""
-        length, drafts = self._held.get(row.slot, (0, []))
-        for draft, token in zip(drafts, row.tokens[length : length + len(drafts)], strict=False):
-            if draft != token:
-                break
-            length += 1
-        return min(length, len(row.tokens) - 1)
-
-    def is_behind(self, row: Row) -> bool:
-        """A fully accepted round leaves two tokens unseen, which drafting takes in its stride."""
-        return row.slot not in self._held or len(row.tokens) - self.held(row) > 2
-
-    def catch_up(self, rows: Sequence[Row], stats: Stats) -> None:
-        """Prefill the rows that are new, or that went on without the draft."""
-        behind = self.rows_to_prefill(rows)
-        if behind:
-            self.prefill([Row(row.slot, row.tokens[:-1], self.held(row), row.params) for row in behind], stats)
-            self._held |= {row.slot: (len(row.tokens) - 1, []) for row in behind}
-
-    def rows_to_prefill(self, rows: Sequence[Row]) -> list[Row]:
-        return [row for row in rows if row.max_drafts and self.is_behind(row)]
+    has_logits = False  # fuzzy acceptance and the confidence threshold need them
 
     @abstractmethod
-    def prefill(self, rows: Sequence[Row], stats: Stats) -> None: ...
+    def forget(self, slot: int) -> None:
+        """A new request has this slot."""
+
+    def catch_up(self, rows: Sequence[Row], stats: Stats) -> None:  # noqa: B027
+        """Work that is done once for a row, and so is not counted against drafting."""
 
     @abstractmethod
     def propose(self, rows: Sequence[Row], stats: Stats) -> None:
         """Give each row a `draft` of up to `max_drafts` tokens."""
 
-    def observe(self, rows: Sequence[Row]) -> None:
+    def observe(self, rows: Sequence[Row]) -> None:  # noqa: B027
         """Called after verifying, before the rows gain their tokens."""
-        self._held |= {row.slot: (len(row.tokens), row.draft.tokens[:-1]) for row in rows if row.draft.tokens}

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from ..runners.base import Row
 from ..runners.graph import GraphRunner
 from ..stats import Stats
-from .base import Drafter
+from .cached import CachedDrafter
 
 
-class FusedDrafter(Drafter):
+class FusedDrafter(CachedDrafter):
     def __init__(self, runner: GraphRunner, capacity: int) -> None:
         super().__init__()
         self._runner, self.capacity = runner, capacity

@@ -12,10 +12,10 @@ from ..runners.base import Draft, Outcome, Row, Runner
 from ..sampling.host import HostSampler
 from ..sampling.params import SamplingParams
 from ..stats import Stats
-from .base import Drafter
+from .cached import CachedDrafter
 
 
-class ModelDrafter(Drafter):
+class ModelDrafter(CachedDrafter):
     """It follows the row's penalties and filters, but none of the host's processors: some of those keep state."""
 
     def __init__(self, runner: Runner, target: Runner) -> None:

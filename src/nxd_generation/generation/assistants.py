@@ -10,6 +10,7 @@ from ..backends.eager import EagerBackend
 from ..config import NxDNeuronConfig
 from ..drafters.base import Drafter
 from ..drafters.fused import FusedDrafter
+from ..drafters.lookup import LookupDrafter
 from ..drafters.model import ModelDrafter
 from ..drafters.schedule import ConfidenceGate, DraftLength, Pacer
 from ..engine.request import Request
@@ -21,7 +22,7 @@ from .sources import MemorySource, check_same_tokens
 
 
 class Assistant:
-    """The draft of one call: `model`, or else the one that is fused into the target."""
+    """The draft model of one call: `model`, or else the one that is fused into the target."""
 
     def __init__(self, target: Any, model: Any) -> None:
         self.target, self.model = target, model
@@ -32,10 +33,6 @@ class Assistant:
             )
         if model is not None and target._has_fused_draft:
             raise ValueError("`assistant_model` cannot be used: the model has its own, compiled in with `draft_model`.")
-        if model is not None and not getattr(target.neuron_config, "speculation_length", 0):
-            raise ValueError(
-                "`assistant_model` needs a verify graph: compile the target with `speculation_length`, such as 5."
-            )
         check_same_tokens(getattr(target, "tokenizer", None), getattr(model, "tokenizer", None))
 
     @property
@@ -48,12 +45,14 @@ class Assistant:
         return [self.target] + [self.model] * hasattr(self.model, "_make_runner")
 
     def speculation(self, runner: Runner, requests: Sequence[Request], options: Options) -> Speculation | None:
-        if not self.exists or options.num_assistant_tokens == 0:
+        lookup = options.prompt_lookup_num_tokens
+        if not (self.exists or lookup) or options.num_assistant_tokens == 0:
             return None
+        name = "prompt_lookup_num_tokens" if lookup else "assistant_model"
+        if not runner.speculation_length:
+            raise ValueError(f"`{name}` needs a verify graph: compile the target with `speculation_length`, such as 5.")
         if options.is_sampled and not runner.returns_logits:
-            raise ValueError(
-                "`assistant_model` with `do_sample` needs the target's logits, and it returns only tokens."
-            )
+            raise ValueError(f"`{name}` with `do_sample` needs the target's logits, and it returns only tokens.")
         drafter = self._drafter(runner, requests, options)
         if options.fsd_threshold and not (drafter.has_logits and runner.returns_logits):
             raise ValueError("`fsd_threshold` needs both models' logits, and one of them returns only tokens.")
@@ -62,7 +61,7 @@ class Assistant:
         adapts = not (options.is_sampled and options.seed is not None)
         schedule = options.num_assistant_tokens_schedule if adapts else "constant"
         limit = runner.speculation_length - 1
-        length = DraftLength(options.num_assistant_tokens or limit, limit, schedule.startswith("heuristic"))
+        length = DraftLength(lookup or options.num_assistant_tokens or limit, limit, schedule.startswith("heuristic"))
         if schedule == "heuristic":
             self._carry_over(length)
         gate = ConfidenceGate(options.assistant_confidence_threshold if drafter.has_logits else 0, adapts)
@@ -77,6 +76,8 @@ class Assistant:
         vars(self.target)["_heuristic"] = weakref.ref(draft), length
 
     def _drafter(self, runner: Runner, requests: Sequence[Request], options: Options) -> Drafter:
+        if options.prompt_lookup_num_tokens:
+            return LookupDrafter(options.max_matching_ngram_size, runner.capacity)
         if self.model is None:
             assert isinstance(runner, GraphRunner) and runner.backend.blueprint.draft is not None
             return FusedDrafter(runner, runner.backend.blueprint.draft.config.max_position_embeddings)

@@ -60,6 +60,8 @@ class Options:
     num_assistant_tokens: int | None = None
     num_assistant_tokens_schedule: str = "constant"
     assistant_confidence_threshold: float = 0.0
+    prompt_lookup_num_tokens: int | None = None
+    max_matching_ngram_size: int = 2
     block_verification: bool = True
     fsd_threshold: float = 0.0
     fsd_div_type: str = "kl"
@@ -90,7 +92,7 @@ _NO_BEAMS = "beam search is not available; sample with `do_sample=True` and `num
 _OWN_CACHE = "the cache is static and belongs to the model; size it with NxDNeuronConfig"
 _COMPILED = "the graphs are compiled when the model loads; choose how with `backend`"
 _NO_INTERNALS = "the graphs return no activations; run the transformers model for them"
-_DRAFT_MODEL = "the only drafter is a model with the same tokenizer; pass `assistant_model`"
+_DRAFT_MODEL = "draft with `prompt_lookup_num_tokens`, or an `assistant_model` with the same tokenizer"
 # Name: the values that ask for nothing (besides None), and what to do instead.
 _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "num_beams": ((1,), _NO_BEAMS),
@@ -133,8 +135,6 @@ _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "target_lookbehind": ((10,), _DRAFT_MODEL),
     "assistant_early_exit": ((), _DRAFT_MODEL),
     "assistant_ensemble_weight": ((), "for lossy acceptance, use `fsd_threshold`"),
-    "prompt_lookup_num_tokens": ((), _DRAFT_MODEL),
-    "max_matching_ngram_size": ((), _DRAFT_MODEL),
     "use_mtp": ((False,), _DRAFT_MODEL),
     "speculation_type": ((), _DRAFT_MODEL),
 }
@@ -175,8 +175,7 @@ def resolve_options(
     values["eos_token_id"] = tuple(eos) if isinstance(eos, list | tuple | set) else (eos,)
     options = Options(**values)
     _validate(options)
-    if not has_draft:
-        _refuse_draft_options(options, given)
+    _check_draft_options(options, given, has_draft)
     _warn_about_idle_options(options, given)
     return options
 
@@ -208,6 +207,8 @@ _INTEGERS = {
     "no_repeat_ngram_size": 0,
     "encoder_no_repeat_ngram_size": 0,
     "num_assistant_tokens": 0,
+    "prompt_lookup_num_tokens": 1,
+    "max_matching_ngram_size": 1,
     "bos_token_id": 0,
     "pad_token_id": -math.inf,
 }
@@ -250,20 +251,21 @@ def _validate(options: Options) -> None:
         )
 
 
-def _refuse_draft_options(options: Options, given: Mapping[str, Any]) -> None:
-    """A checkpoint's own draft length is only a preference. Anything else asks for a draft."""
-    names = [
-        "fsd_threshold",
-        "fsd_div_type",
-        *(name for name in (*_DRAFT_LENGTH, "block_verification") if name in given),
-    ]
-    for name in names:
-        if getattr(options, name) not in (
-            getattr(Options, name),
-            _DEFAULTS.get(name),
-            0 if name in _INTEGERS else None,
-        ):
-            raise ValueError(f"`{name}` needs a draft: pass `assistant_model`, or compile with `draft_model`.")
+def _check_draft_options(options: Options, given: Mapping[str, Any], has_model: bool) -> None:
+    """Refuse those that the call's drafter, if it has one, cannot act on."""
+    looks_up = options.prompt_lookup_num_tokens is not None
+    if looks_up and has_model:
+        raise ValueError("`prompt_lookup_num_tokens` and a draft model are two drafters. Use one of them.")
+    needs = {} if looks_up else {"max_matching_ngram_size": "`prompt_lookup_num_tokens`"}
+    if not has_model:
+        names = ["fsd_threshold", "fsd_div_type", "num_assistant_tokens", "assistant_confidence_threshold"]
+        names += [] if looks_up else ["num_assistant_tokens_schedule", "block_verification"]
+        needs |= dict.fromkeys(names, "a draft model: pass `assistant_model`, or compile with `draft_model`")
+    for name, cure in needs.items():
+        neutral = (getattr(Options, name), _DEFAULTS.get(name), None if name == "block_verification" else 0)
+        # A checkpoint's own draft length is only a preference.
+        if getattr(options, name) not in neutral and (name in given or name not in _DRAFT_LENGTH):
+            raise ValueError(f"`{name}` needs {cure}.")
 
 
 def _warn_about_idle_options(options: Options, given: Mapping[str, Any]) -> None:

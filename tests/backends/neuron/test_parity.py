@@ -64,3 +64,13 @@ def test_speculation_accepts_what_the_cpu_accepts(neuron, is_fused, degree):
         options |= {"max_new_tokens": 12, "assistant_model": None if is_fused else draft, **NO_GATE}
         ours, expected = (run(each, PROMPTS, **options) for each in (model, eager))
         assert (ours.answers, counts(ours)) == (expected.answers, counts(expected)) and ours.stats.accepted_tokens > 0
+    if not is_fused:
+        options = {
+            "do_sample": True,
+            "seed": 0,
+            "repetition_penalty": 0.2,
+            "prompt_lookup_num_tokens": 2,
+            "max_new_tokens": 12,
+        }
+        ours, expected = (run(each, PROMPTS, **options) for each in (model, eager))
+        assert (ours.answers, counts(ours)) == (expected.answers, counts(expected)) and ours.stats.accepted_tokens > 0
