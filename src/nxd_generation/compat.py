@@ -1,9 +1,10 @@
 """Every difference between transformers 4.57 and 5.x that the package has to know about."""
 
+from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers import GenerationConfig, PretrainedConfig
+from transformers import AutoTokenizer, GenerationConfig, PretrainedConfig, PreTrainedTokenizerFast
 
 TRANSFORMERS_5 = int(transformers.__version__.split(".")[0]) >= 5
 
@@ -23,6 +24,28 @@ def explicit_options(config: GenerationConfig) -> dict[str, Any]:
 def rope_type(config: PretrainedConfig) -> str:
     parameters = getattr(config, "rope_parameters" if TRANSFORMERS_5 else "rope_scaling", None) or {}
     return parameters.get("rope_type", parameters.get("type", "default"))
+
+
+def config_values(values: dict[str, Any]) -> dict[str, Any]:
+    """A config.json's values for the installed release. 4.57 would ignore 5.x's rotary settings and use defaults."""
+    if TRANSFORMERS_5 or not values.get("rope_parameters"):
+        return values
+    values = dict(values)
+    scaling = dict(values.pop("rope_parameters"))
+    if "rope_theta" in scaling:
+        values["rope_theta"] = scaling.pop("rope_theta")
+    return values | {"rope_scaling": None if scaling.get("rope_type", "default") == "default" else scaling}
+
+
+def load_tokenizer(folder: Path, settings: dict[str, Any]) -> Any:
+    """`settings` is its tokenizer_config.json, which 5.x writes in two ways that 4.57 cannot read."""
+    loader, changes = AutoTokenizer, {}
+    if not TRANSFORMERS_5:
+        if settings.get("tokenizer_class") == "TokenizersBackend":
+            loader = PreTrainedTokenizerFast
+        if isinstance(settings.get("extra_special_tokens"), list):
+            changes = {"extra_special_tokens": {}, "additional_special_tokens": settings["extra_special_tokens"]}
+    return loader.from_pretrained(folder, trust_remote_code=False, **changes)
 
 
 def attention_scale(module: Any, scaling: float | None) -> float:

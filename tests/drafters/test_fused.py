@@ -49,3 +49,20 @@ def test_a_draft_needs_a_speculation_length_and_a_known_type():
         fuse(tiny_model(), tiny_model(), speculation_length=0)
     with pytest.raises(TypeError, match="Pass a compiled draft to generate"):
         fuse(tiny_model(), compile_model(tiny_model()))
+
+
+@pytest.mark.parametrize("backend", ["eager", "cpu"])
+def test_a_draft_with_nan_logits_is_named(backend):
+    draft = build_model()
+    draft.model.norm.weight[0] = float("nan")
+    model = fuse(tiny_model(), draft, backend, batch_size=2)
+    for options in ({}, NO_GATE, {"do_sample": True}):
+        with pytest.raises(RuntimeError, match="draft's logits are NaN"):
+            run(model, PROMPTS, **options)
+    assert run(model, PROMPTS, num_assistant_tokens=0).answers == reference(tiny_model(), PROMPTS)
+
+
+@pytest.mark.parametrize("mode", ["device", "fused on cpu"])
+def test_drafts_past_an_eos_are_not_counted(mode):
+    (model, options), eos = pair(mode, "perfect"), reference(tiny_model(), PROMPTS[:1])[0][1]
+    assert counts(run(model, PROMPTS[:1], eos_token_id=eos, **options, **NO_GATE)) == (1, 1, 1)

@@ -215,6 +215,7 @@ def test_a_subclass_that_returns_only_tokens_can_draft_and_verify():
     for model, option, message in [
         (target, {"do_sample": True}, "only tokens"),
         (pair("device", "perfect")[0], {"fsd_threshold": 1}, "only tokens"),
+        (target, {"assistant_confidence_threshold": 0.9}, "only tokens"),
     ]:
         with pytest.raises(ValueError, match=message):
             run(model, PROMPTS, assistant_model=draft, **option)
@@ -242,3 +243,17 @@ def test_forward_verifies_a_window_as_optimum_neuron_does():
         model = compile_model(tiny_model(), speculation_length=K, on_device_sampling=on_device_sampling)
         model(ids[:, :6], torch.arange(6)[None])
         torch.testing.assert_close(model(ids[:, 6:], torch.arange(6, 6 + K)[None]), expected, atol=2e-4, rtol=1e-4)
+
+
+def test_a_subclass_draft_steps_through_what_its_prefill_cannot_take():
+    draft = Slotted(tiny_model(), max_context_length=4)
+    output = run(pair("device", "perfect")[0], PROMPTS, max_new_tokens=2 * K + 1, assistant_model=draft, **NO_GATE)
+    assert output.answers == [row[: 2 * K + 1] for row in GREEDY] and counts(output) == (2, 18, 18)
+    assert max(ids.shape[1] for ids, *_ in draft.calls) == 4
+
+
+def test_a_narrower_subclass_draft_never_sees_the_targets_pad():
+    draft = Slotted(build_model(vocab_size=200))
+    draft.config = draft.model.config
+    run(pair("device", "perfect")[0], PROMPTS, assistant_model=draft, pad_token_id=300)
+    assert max(ids.max() for ids, *_ in draft.calls) < 200

@@ -199,3 +199,11 @@ def test_results_keep_nothing_vocabulary_sized_and_no_config_changes():
     )
     assert list(output.keys())[:3] == ["sequences", "finish_reasons", "stats"] and output.logits is None
     assert before == [each.generation_config.to_dict() for each in (model, options["assistant_model"])]
+
+
+@pytest.mark.parametrize("mode", ["device", "fused on cpu"])
+@pytest.mark.parametrize("do_sample", [False, True])
+def test_fuzzy_acceptance_respects_a_large_finite_bias(mode, do_sample):
+    model, options = pair(mode, "perfect")
+    options = options | NO_GATE | {"fsd_threshold": 0.5, "do_sample": do_sample, "max_new_tokens": 9}
+    assert answers(model, PROMPTS, sequence_bias=[[[7], 120.0]], **options) == [[7] * 9] * 3

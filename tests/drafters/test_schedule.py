@@ -1,4 +1,5 @@
 import itertools
+import pickle
 
 import pytest
 
@@ -99,3 +100,11 @@ def test_auto_in_generate_pauses_and_the_draft_catches_up(mode, monkeypatch):
             6,
             accepted,
         )
+
+
+def test_the_heuristic_yields_to_a_new_length_and_leaves_nothing_on_the_model():
+    model, options = make_pair("subclasses", tiny_model(), tiny_model())
+    options |= {"num_assistant_tokens_schedule": "heuristic", **NO_GATE}
+    run(model, PROMPTS, max_new_tokens=9, **options)
+    assert counts(run(model, PROMPTS, max_new_tokens=5, num_assistant_tokens=1, **options))[0] == 2
+    assert pickle.loads(pickle.dumps(model)).neuron_config == model.neuron_config

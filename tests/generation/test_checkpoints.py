@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from nxd_generation import NeuronModelForCausalLM
-from tests.tiny import answers, reference
+from tests.tiny import answers, reference, run
 
 pytestmark = pytest.mark.checkpoint
 
@@ -60,3 +60,16 @@ def test_xla_gives_the_reference_tokens():
     config = NeuronModelForCausalLM.get_neuron_config(SMOL, batch_size=2, sequence_length=40, torch_dtype="float32")
     model = NeuronModelForCausalLM.from_pretrained(SMOL, config, backend="xla")
     assert answers(model, prompts[2:4], max_length=40, eos_token_id=None) == tokens[2:4]
+
+
+def test_a_real_draft_is_accepted_and_one_with_another_tokenizer_refused():
+    prompts, tokens = expected(SMOL)
+    config = NeuronModelForCausalLM.get_neuron_config(
+        SMOL, sequence_length=40, speculation_length=5, prefill_buckets=[16]
+    )
+    model = NeuronModelForCausalLM.from_pretrained(SMOL, config, backend="cpu")
+    output = run(model, prompts[2:3], max_length=40, eos_token_id=None, assistant_model=model)
+    assert output.answers == tokens[2:3] and output.stats.accepted_tokens == output.stats.drafted_tokens > 8
+    AutoTokenizer.from_pretrained(GPT2)
+    with pytest.raises(ValueError, match="another tokenizer"):
+        run(model, prompts[:1], assistant_model=AutoModelForCausalLM.from_pretrained(GPT2))

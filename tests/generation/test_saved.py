@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from nxd_generation import NeuronModelForCausalLM
 from nxd_generation.modeling import checkpoint
-from tests.tiny import answers, build_model, compile_model, make_prompts, reference, tiny_model, tiny_tokenizer
+from tests.tiny import answers, build_model, compile_model, make_prompts, reference, run, tiny_model, tiny_tokenizer
 
 PROMPTS = make_prompts(7, 3)
 EXPECTED = reference(tiny_model(), PROMPTS, max_new_tokens=6)
@@ -142,3 +142,12 @@ def test_the_users_own_tokenizer_stays_and_weights_are_as_readable_as_the_rest(f
     load(folder).save_pretrained(tmp_path / "new")
     assert "Keeping the tokenizer" in caplog.text and load(tmp_path / "new").tokenizer.chat_template == "mine"
     assert (folder / "model.safetensors").stat().st_mode == (folder / "config.json").stat().st_mode
+
+
+def test_a_folder_of_format_1_opens_whole_under_either_transformers():
+    """Saved under transformers 5, with rotary settings that 4.57 spells differently. Never write it again."""
+    model = load(Path(__file__).parent / "format_1", "cpu")
+    output = run(model, [model.tokenizer.encode("a bad cafe, a faded bed")], assistant_confidence_threshold=0)
+    assert (model.neuron_config.batch_size, model.neuron_config.speculation_length) == (2, 3)
+    assert model.tokenizer.chat_template == tiny_tokenizer().chat_template and output.stats.drafted_tokens > 0
+    assert output.answers == [[88, 244, 219, 88, 134, 244, 68, 36]]  # transformers' own

@@ -1,5 +1,6 @@
 """`nxd-generation verify`: a compiled model against transformers on the CPU, scoring the same tokens."""
 
+import copy
 import json
 import platform
 from argparse import Namespace
@@ -138,7 +139,9 @@ def _samplers_agree(model: Any, prompt: list[int], steps: int, options: dict[str
 def _reference(folder: Path, model: Any, sequences: list[list[int]], steps: int) -> tuple[Tensor, float]:
     """transformers' float32 logits with the same weights, and the error allowed in the back end's arithmetic."""
     transformers.logging.disable_progress_bar()
-    reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=model.neuron_config.torch_dtype)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, config=copy.deepcopy(model.config), dtype=model.neuron_config.torch_dtype
+    )
 
     @torch.no_grad()
     def score() -> Tensor:

@@ -10,6 +10,7 @@ from .base import Drafter
 
 class CachedDrafter(Drafter):
     has_logits = True
+    max_prefill: int | None = None  # the tokens after these are fed one by one
 
     def __init__(self) -> None:
         # By slot: a length up to which the draft's cache is right, and the drafts that it holds after that.
@@ -27,19 +28,18 @@ class CachedDrafter(Drafter):
             length += 1
         return min(length, len(row.tokens) - 1)
 
-    def is_behind(self, row: Row) -> bool:
-        """A fully accepted round leaves two tokens unseen, which drafting takes in its stride."""
-        return row.slot not in self._held or len(row.tokens) - self.held(row) > 2
-
     def catch_up(self, rows: Sequence[Row], stats: Stats) -> None:
         """Prefill the rows that are new, or that went on without the draft."""
         behind = self.rows_to_prefill(rows)
         if behind:
-            self.prefill([Row(row.slot, row.tokens[:-1], self.held(row), row.params) for row in behind], stats)
-            self._held |= {row.slot: (len(row.tokens) - 1, []) for row in behind}
+            seen = [Row(row.slot, row.tokens[:-1][: self.max_prefill], self.held(row), row.params) for row in behind]
+            self.prefill(seen, stats)
+            self._held |= {row.slot: (len(row.tokens), []) for row in seen}
 
     def rows_to_prefill(self, rows: Sequence[Row]) -> list[Row]:
-        return [row for row in rows if row.max_drafts and self.is_behind(row)]
+        # A fully accepted round leaves two tokens unseen, which drafting takes in its stride.
+        drafting = (row for row in rows if row.max_drafts)
+        return [row for row in drafting if row.slot not in self._held or len(row.tokens) - self.held(row) > 2]
 
     @abstractmethod
     def prefill(self, rows: Sequence[Row], stats: Stats) -> None: ...

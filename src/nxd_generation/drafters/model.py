@@ -22,16 +22,14 @@ class ModelDrafter(CachedDrafter):
         super().__init__()
         self.runner, self.target = runner, target
         self.capacity, self.has_logits = runner.capacity, runner.returns_logits
+        self.max_prefill = None if runner.continues else runner.max_prompt_length
 
     def rows_to_prefill(self, rows: Sequence[Row]) -> list[Row]:
-        if self.runner.continues:
-            return super().rows_to_prefill(rows)
-        # Such a model can only start again, with the whole batch, and only up to its longest prompt.
-        fitting = [row for row in rows if row.max_drafts and len(row.tokens) <= self.runner.max_prompt_length + 1]
-        if any(map(self.is_behind, fitting)):
-            self._held.clear()
-            return fitting
-        return []
+        behind = super().rows_to_prefill(rows)
+        if self.runner.continues or not behind:
+            return behind
+        self._held.clear()  # such a model can only start again, with the whole batch
+        return super().rows_to_prefill(rows)
 
     def prefill(self, rows: Sequence[Row], stats: Stats) -> None:
         greedy = SamplingParams()
@@ -44,7 +42,7 @@ class ModelDrafter(CachedDrafter):
         return list(tokens) if size is None or size == self.target.vocab_size else [t * (t < size) for t in tokens]
 
     def propose(self, rows: Sequence[Row], stats: Stats) -> None:
-        active = [_Drafting(self, row) for row in rows if row.max_drafts and not self.is_behind(row)]
+        active = [_Drafting(self, row) for row in rows if row.max_drafts]
         while active:
             outcomes = self.runner.decode([each.next_row() for each in active], stats)
             active = [each for each, outcome in zip(active, outcomes, strict=True) if each.take(outcome)]

@@ -31,14 +31,16 @@ class Speculation:
 
     def learn(self, rows: Sequence[Row], outcomes: Sequence[Outcome], runner: Runner, stats: Stats) -> None:
         self.drafter.observe(rows)
-        drafted = [
-            (row, len(outcome.tokens) - 1) for row, outcome in zip(rows, outcomes, strict=True) if row.draft.tokens
-        ]
-        for row, accepted in drafted:
-            stats.drafted_tokens += len(row.draft.tokens)
+        drafted = [(row, outcome) for row, outcome in zip(rows, outcomes, strict=True) if row.draft.tokens]
+        for row, outcome in drafted:
+            # A fused graph drafts on past an EOS, and those drafts do not count.
+            ends = (i + 1 for i, token in enumerate(row.draft.tokens) if token in row.params.eos_token_ids)
+            offered = next(ends, len(row.draft.tokens))
+            accepted = min(len(outcome.tokens) - 1, offered)
+            stats.drafted_tokens += offered
             stats.accepted_tokens += accepted
-            self.length.update(row.slot, len(row.draft.tokens), accepted)
-            self.gate.update(row.draft.confidences, accepted)
+            self.length.update(row.slot, offered, accepted)
+            self.gate.update(row.draft.confidences[:offered], accepted)
         stats.rounds += bool(drafted)
         if self.pacer is None:
             return

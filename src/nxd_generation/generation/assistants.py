@@ -17,8 +17,11 @@ from ..engine.request import Request
 from ..engine.speculation import Speculation
 from ..runners.base import Runner
 from ..runners.graph import GraphRunner
-from .options import Options
-from .sources import MemorySource, check_same_tokens
+from .options import DEFAULT_CONFIDENCE, Options
+from .sources import MemorySource, check_same_tokens, tokenizer_of
+
+# The `heuristic` schedule's memory, by target, draft and the length that was asked for.
+_LAST_LENGTHS: dict[tuple[int, ...], DraftLength] = {}
 
 
 class Assistant:
@@ -29,11 +32,13 @@ class Assistant:
         if model is not None and not isinstance(model, PreTrainedModel) and not hasattr(model, "_make_runner"):
             raise TypeError(
                 "`assistant_model` must be one of our models, a subclass of NxDGenerationMixin or a transformers "
-                f"model; got {type(model).__name__}. Wrap optimum-neuron's with `from_optimum`."
+                f"model; got {type(model).__name__}. Load a name with `from_pretrained`, and wrap "
+                "optimum-neuron's model with `from_optimum`."
             )
         if model is not None and target._has_fused_draft:
             raise ValueError("`assistant_model` cannot be used: the model has its own, compiled in with `draft_model`.")
-        check_same_tokens(getattr(target, "tokenizer", None), getattr(model, "tokenizer", None))
+        if getattr(target, "tokenizer", None) is not None:
+            check_same_tokens(target.tokenizer, tokenizer_of(model))
 
     @property
     def exists(self) -> bool:
@@ -44,9 +49,12 @@ class Assistant:
         """Those whose cache the call writes to."""
         return [self.target] + [self.model] * hasattr(self.model, "_make_runner")
 
+    def is_wanted(self, options: Options) -> bool:
+        return bool(self.exists or options.prompt_lookup_num_tokens) and options.num_assistant_tokens != 0
+
     def speculation(self, runner: Runner, requests: Sequence[Request], options: Options) -> Speculation | None:
         lookup = options.prompt_lookup_num_tokens
-        if not (self.exists or lookup) or options.num_assistant_tokens == 0:
+        if not self.is_wanted(options):
             return None
         name = "prompt_lookup_num_tokens" if lookup else "assistant_model"
         if not runner.speculation_length:
@@ -56,6 +64,9 @@ class Assistant:
         drafter = self._drafter(runner, requests, options)
         if options.fsd_threshold and not (drafter.has_logits and runner.returns_logits):
             raise ValueError("`fsd_threshold` needs both models' logits, and one of them returns only tokens.")
+
+        if options.assistant_confidence_threshold not in (0, DEFAULT_CONFIDENCE) and not (drafter.has_logits or lookup):
+            raise ValueError("`assistant_confidence_threshold` needs the draft's logits, and it returns only tokens.")
 
         # Seeded tokens depend on where rounds end, so nothing may adapt.
         adapts = not (options.is_sampled and options.seed is not None)
@@ -68,12 +79,15 @@ class Assistant:
         return Speculation(drafter, length, gate, Pacer() if schedule == "auto" else None)
 
     def _carry_over(self, length: DraftLength) -> None:
-        """Start where the last call with this draft ended. transformers writes that into the draft's config."""
-        draft = self.target if self.model is None else self.model
-        owner, earlier = vars(self.target).get("_heuristic", (lambda: None, None))
-        if owner() is draft:
-            length.initial = length.latest = earlier.latest
-        vars(self.target)["_heuristic"] = weakref.ref(draft), length
+        """Start where the last such call ended. transformers writes that into the draft's config."""
+        models = (self.target, self.target if self.model is None else self.model)
+        key = (*map(id, models), length.initial)
+        if key in _LAST_LENGTHS:
+            length.initial = length.latest = _LAST_LENGTHS[key].latest
+        else:
+            for model in models:
+                weakref.finalize(model, _LAST_LENGTHS.pop, key, None)
+        _LAST_LENGTHS[key] = length
 
     def _drafter(self, runner: Runner, requests: Sequence[Request], options: Options) -> Drafter:
         if options.prompt_lookup_num_tokens:

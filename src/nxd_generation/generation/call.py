@@ -53,13 +53,14 @@ def run_call(
     )
     _check_runnable(runner, requests, options, lockstep)
 
-    speculation = assistant.speculation(runner, requests, options)
-    if speculation and lockstep.processors and len(requests) > 1:
+    speculation = None
+    if not lockstep.processors or len(requests) == 1:
+        speculation = assistant.speculation(runner, requests, options)
+    elif assistant.is_wanted(options):
         warnings.warn(
             "Decoding without the draft: `logits_processor` has to see all rows in step, and drafts move them apart.",
             stacklevel=3,
         )
-        speculation = None
 
     runner.load()
     engine = Engine(runner, lockstep if lockstep.processors else None, speculation)

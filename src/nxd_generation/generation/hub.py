@@ -11,8 +11,9 @@ from typing import Any
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
-from transformers import AutoTokenizer, GenerationConfig, PretrainedConfig
+from transformers import GenerationConfig, PretrainedConfig
 
+from ..compat import load_tokenizer
 from ..config import CONFIG_FILE, read_json
 from ..graphs.blueprint import DRAFT_FOLDER
 from ..messages import suggest
@@ -80,7 +81,8 @@ def read_tokenizer(folder: Path) -> Any:
     if not any((folder / name).is_file() for name in TOKENIZER_FILES):
         return None
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        settings = folder / "tokenizer_config.json"
+        return load_tokenizer(folder, read_json(settings) if settings.is_file() else {})
     except Exception as error:  # the tokenizers library raises bare Exceptions
         raise ValueError(f"The tokenizer in {folder} cannot be read: {error!s:.300}") from error
 

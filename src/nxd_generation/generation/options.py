@@ -83,7 +83,8 @@ class Options:
 
 _HONOURED = {field.name for field in fields(Options)}
 # transformers' defaults, where they are not "off".
-_DEFAULTS = {"top_k": 50, "assistant_confidence_threshold": 0.4}
+DEFAULT_CONFIDENCE = 0.4
+_DEFAULTS = {"top_k": 50, "assistant_confidence_threshold": DEFAULT_CONFIDENCE}
 SCHEDULES = ("constant", "heuristic", "heuristic_transient", "auto")
 _DRAFT_LENGTH = ("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold")
 SAMPLING_ONLY = ("temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff")
@@ -255,7 +256,10 @@ def _check_draft_options(options: Options, given: Mapping[str, Any], has_model: 
     """Refuse those that the call's drafter, if it has one, cannot act on."""
     looks_up = options.prompt_lookup_num_tokens is not None
     if looks_up and has_model:
-        raise ValueError("`prompt_lookup_num_tokens` and a draft model are two drafters. Use one of them.")
+        raise ValueError(
+            "`prompt_lookup_num_tokens` and a draft model are two drafters. For lookup, leave out `assistant_model`, "
+            "or compile without `draft_model`."
+        )
     needs = {} if looks_up else {"max_matching_ngram_size": "`prompt_lookup_num_tokens`"}
     if not has_model:
         names = ["fsd_threshold", "fsd_div_type", "num_assistant_tokens", "assistant_confidence_threshold"]

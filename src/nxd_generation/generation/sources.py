@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import os
 from abc import ABC, abstractmethod
 from pathlib import Path
@@ -37,15 +38,16 @@ class ModelSource(ABC):
     def with_draft(self: Source, draft_model: Any, **hub_options: Any) -> Source:
         """Fuse in `draft_model`, unless that is None."""
         if isinstance(draft_model, PreTrainedModel):
-            self.draft = MemorySource(draft_model)
+            self.draft = MemorySource(draft_model, tokenizer_of(draft_model))
         elif isinstance(draft_model, str | os.PathLike):
             self.draft = FolderSource(draft_model, **hub_options | {"revision": None})
-            check_same_tokens(self.tokenizer(), self.draft.tokenizer())
         elif draft_model is not None:
             raise TypeError(
                 f"`draft_model` must be a name, a folder or a transformers model; got {type(draft_model).__name__}. "
                 "Pass a compiled draft to generate() as `assistant_model`."
             )
+        if draft_model is not None and self.draft is not None:
+            check_same_tokens(self.tokenizer(), self.draft.tokenizer())
         return self
 
     @abstractmethod
@@ -184,6 +186,21 @@ def default_config(config: PretrainedConfig, for_neuron: bool, fields: dict[str,
     if for_neuron and "tp_degree" not in fields:
         return dataclasses.replace(chosen, tp_degree=host.default_degree(chosen.target))
     return chosen
+
+
+def tokenizer_of(model: Any) -> Any:
+    """The model's own, or for a transformers model the one that is already on disk beside its checkpoint."""
+    if isinstance(model, PreTrainedModel) and model.name_or_path:
+        return _local_tokenizer(model.name_or_path)
+    return getattr(model, "tokenizer", None)
+
+
+@functools.lru_cache(maxsize=4)
+def _local_tokenizer(name: str) -> Any:
+    try:
+        return hub.read_tokenizer(hub.find_folder(name, False, local_files_only=True))
+    except (OSError, ValueError):
+        return None
 
 
 def check_same_tokens(tokenizer: Any, draft_tokenizer: Any) -> None:

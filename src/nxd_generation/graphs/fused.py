@@ -48,4 +48,6 @@ def draft_in_graph(
 
     packed = torch.cat(steps, 1)
     drafts = fill(packed[..., :1], torch.cat(offered, 1)[..., None], -1)
-    return Drafts(drafts, packed[..., 2 : 2 + vocabulary], packed[..., 2 + vocabulary :]), packed[..., 1:2]
+    probs, logits = packed[..., 2 : 2 + vocabulary], packed[..., 2 + vocabulary :]
+    # A confidence of -1 tells the host that the draft's logits are NaN.
+    return Drafts(drafts, probs, logits), fill(packed[..., 1:2], ~logits[..., :1].isnan(), -1)

@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import AutoConfig, PretrainedConfig, PreTrainedModel
 
+from ..compat import config_values
 from ..config import read_json
 from ..messages import logger
 from .families import family_of
@@ -162,7 +163,7 @@ def read_config(folder: Path) -> PretrainedConfig:
         raise FileNotFoundError(f"{folder} holds no config.json, so it is neither a checkpoint nor a saved model.")
     values = read_json(path)
     try:
-        config = AutoConfig.for_model(**values)
+        config = AutoConfig.for_model(**config_values(values))
     except Exception as error:  # transformers' validators raise types of their own
         raise ValueError(f"{path} (architecture `{values.get('model_type')}`) cannot be read: {error!s:.200}") from None
     return config

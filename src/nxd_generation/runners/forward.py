@@ -25,10 +25,11 @@ class ForwardRunner(Runner):
     def __init__(self, model: Any, pad_token_id: int, model_kwargs: Mapping[str, Any]) -> None:
         config = model.neuron_config
         self._model, self._model_kwargs = model, model_kwargs
-        self._pad_token_id = max(pad_token_id, 0)  # some checkpoints pad with -1, which no embedding has
         self.num_slots, self.capacity = config.batch_size, config.sequence_length
         self.max_prompt_length = getattr(config, "max_context_length", None) or self.capacity
         self.vocab_size = getattr(getattr(model, "config", None), "vocab_size", None)
+        # The pad may be -1, or in a draft beyond the vocabulary, and no embedding has those.
+        self._pad_token_id = pad_token_id if 0 <= pad_token_id < (self.vocab_size or pad_token_id + 1) else 0
         self.speculation_length = getattr(config, "speculation_length", 0)
         self.refills = getattr(config, "continuous_batching", False)
         self._samples = getattr(config, "on_device_sampling", False)

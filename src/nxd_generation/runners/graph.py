@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -108,15 +108,14 @@ class GraphRunner(Runner):
         if is_fused or not all(row.wants_logits for row in rows):
             result = self._fetch(outputs[1], stats).tolist()
             outcomes = [_parse(result[index], row, is_fused) for row, index in zip(rows, indices, strict=True)]
+        if is_fused and any(confidence < 0 for row in rows for confidence in row.draft.confidences):
+            self._report_nan("draft")
         if all(outcome.tokens for outcome in outcomes):
             return outcomes
 
         logits = self._fetch(outputs[0], stats, is_sharded=True)
         if logits[indices, :, 0].isnan().any():
-            self._is_spoilt = True
-            raise RuntimeError(
-                "The model's logits are NaN. Check its weights; if `torch_dtype` is float16, try bfloat16."
-            )
+            self._report_nan("model")
         for outcome, index in zip(outcomes, indices, strict=True):
             outcome.logits = logits[index]
         if is_fused and any(row.params.is_sampled or row.params.fsd_threshold for row in rows):
@@ -124,6 +123,12 @@ class GraphRunner(Runner):
             for row, index in zip(rows, indices, strict=True):
                 row.draft.probs, row.draft.logits = list(probs[index]), list(draft_logits[index])
         return outcomes
+
+    def _report_nan(self, name: str) -> NoReturn:
+        self._is_spoilt = True
+        raise RuntimeError(
+            f"The {name}'s logits are NaN. Check its weights; if `torch_dtype` is float16, try bfloat16."
+        )
 
 
 def _set_sampling(inputs: GraphInputs, index: int, row: Row, shape: GraphShape) -> None:

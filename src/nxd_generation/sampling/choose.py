@@ -1,5 +1,6 @@
 """The sampler inside a graph: logits in, one small result out."""
 
+import math
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -83,7 +84,9 @@ class Chooser:
 
         def compute() -> Tensor:
             gaps = divergence(logits[:, :-1], draft_logits, drafts.tokens, self.settings.divergence, self.vocabulary)
-            allowed = self.vocabulary.pick(at_least(scores[:, :-1], MASKED), drafts.tokens) > constant(MASKED, scores)
+            # A large finite penalty bans a token too: it leaves no probability that float32 can hold.
+            margins = at_least(scores[:, :-1] - self.vocabulary.max(scores[:, :-1]), MASKED)
+            allowed = self.vocabulary.pick(margins, drafts.tokens) > constant(math.log(TINY), scores)
             return (is_close(gaps, self.settings.fsd_threshold) & allowed).float()
 
         return is_set(self.ops.only_if(self.settings.fsd_threshold, compute, nowhere))
