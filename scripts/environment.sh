@@ -1,6 +1,7 @@
 # Sourced by the other scripts, from the repository's root.
 
 # make_environment FOLDER EXTRAS [REQUIREMENT...]: a virtual environment with this package, made once.
+# Compiling all of torch to bytecode would take longer than the rest, and Python compiles what it imports anyway.
 make_environment() {
     local folder=$1 extras=$2
     shift 2
@@ -10,7 +11,7 @@ make_environment() {
     echo "Installing into $folder ..." >&2
     [ -x "$folder/bin/pip" ] || "${PYTHON:-python3}" -m venv "$folder"
     [ $# -gt 0 ] || prefer_cpu_torch "$folder"
-    "$folder/bin/pip" install --quiet --editable ".${extras:+[$extras]}" "$@"
+    "$folder/bin/pip" install --quiet --no-compile --editable ".${extras:+[$extras]}" "$@"
     touch "$folder/installed-$extras-$stamp"
 }
 
@@ -21,6 +22,6 @@ prefer_cpu_torch() {
     if [ "$(uname)" != Linux ] || [ -e /dev/nvidiactl ] || "$pip" show --quiet torch 2>/dev/null; then
         return
     fi
-    "$pip" install --quiet --no-deps --no-index "torch>=2.8" 2>/dev/null && return
-    [ -z "$index" ] || "$pip" install --quiet --no-deps --retries 0 --timeout 15 --index-url "$index" "torch>=2.8" 2>/dev/null || true
+    "$pip" install --quiet --no-compile --no-deps --no-index "torch>=2.8" 2>/dev/null && return
+    [ -z "$index" ] || "$pip" install --quiet --no-compile --no-deps --retries 0 --timeout 15 --index-url "$index" "torch>=2.8" 2>/dev/null || true
 }
