@@ -1,5 +1,7 @@
 # Sourced by the other scripts, from the repository's root.
 
+unset PYTHONDONTWRITEBYTECODE  # or every start would compile torch's sources again; see below
+
 # make_environment FOLDER EXTRAS [REQUIREMENT...]: a virtual environment with this package, made once.
 # Compiling all of torch to bytecode would take longer than the rest, and Python compiles what it imports anyway.
 make_environment() {

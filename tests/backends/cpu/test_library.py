@@ -16,6 +16,7 @@ def test_without_a_working_compiler_it_says_so_and_still_works(tmp_path, monkeyp
     assert answers(model, prompts, max_new_tokens=8) == reference(tiny_model(), prompts, max_new_tokens=8)
 
 
+@pytest.mark.slow
 def test_processes_that_start_together_share_one_build(tmp_path, monkeypatch):
     monkeypatch.setenv("NXD_GENERATION_CACHE", str(tmp_path))
     code = "from nxd_generation.backends.cpu.library import load_kernels; load_kernels('DEFAULT')"
