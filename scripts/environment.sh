@@ -17,6 +17,16 @@ make_environment() {
     touch "$folder/installed-$extras-$stamp"
 }
 
+# layer_environment FOLDER BASE REQUIREMENT: all of BASE with one package changed, which saves a second torch.
+layer_environment() {
+    [ -e "$1/installed" ] && return
+    local packages="import site; print(site.getsitepackages()[0])"
+    "$2/bin/python" -m venv "$1"
+    echo "import site; site.addsitedir('$("$2/bin/python" -c "$packages")')" >"$("$1/bin/python" -c "$packages")/base.pth"
+    "$1/bin/pip" install --quiet --no-compile --no-warn-conflicts "$3"
+    touch "$1/installed"
+}
+
 # On Linux, PyPI's torch brings several GB of CUDA. Take a CPU build from pip's local wheels, or else from PyTorch's
 # index. If neither has one, or NXD_TORCH_INDEX is set to nothing, the next install takes PyPI's.
 prefer_cpu_torch() {

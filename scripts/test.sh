@@ -4,7 +4,8 @@
 #   lint     ruff, mypy and import-linter
 #   current  quick, and the tests on real checkpoints
 #   xla      Neuron's stack (torch 2.9, torch-xla 2.9, transformers 4.57): every test that needs no chip
-#   all      lint, current and xla
+#   xla5     the graphs that need transformers 5, through that torch-xla
+#   all      lint, current, xla and xla5
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/environment.sh
@@ -29,13 +30,18 @@ current)
     ;;
 xla)
     make_environment .venv-xla test,xla,optimum "transformers==4.57.*"
-    .venv-xla/bin/pytest -n auto --maxprocesses 4 -m "not neuron" "$@"
+    .venv-xla/bin/pytest -n auto --maxprocesses 4 -m "not neuron and not transformers5" "$@"
+    ;;
+xla5)
+    make_environment .venv-xla test,xla,optimum "transformers==4.57.*"
+    layer_environment .venv-xla5 .venv-xla "transformers>=5,<6"
+    .venv-xla5/bin/python -m pytest -n auto --maxprocesses 4 -m "xla and transformers5" "$@"
     ;;
 all)
-    for lane in lint current xla; do scripts/test.sh $lane "$@"; done
+    for lane in lint current xla xla5; do scripts/test.sh $lane "$@"; done
     ;;
 *)
-    echo "Unknown lane '$lane': choose quick, lint, current, xla or all." >&2
+    echo "Unknown lane '$lane': choose quick, lint, current, xla, xla5 or all." >&2
     exit 2
     ;;
 esac

@@ -50,7 +50,8 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_the_supported_architectures():
     listed = re.search(r"- Architectures: (.*?), from safetensors", PAGES[0].read_text())[1]
-    assert {name.lower().replace("-", "") for name in re.split(", | and ", listed)} == set(FAMILIES)
+    names = {re.sub("[- ]", "", name.lower()) for name in re.split(", | and ", listed)}
+    assert names == {re.sub("(_unified)?_text|_", "", family) for family in FAMILIES}
 
 
 def test_the_manual_workflow_passes_flags_that_exist():

@@ -19,6 +19,7 @@ jobs:
           - {lane: lint, python: "3.11"}
           - {lane: current, python: "3.12"}
           - {lane: xla, python: "3.10"}
+          - {lane: xla5, python: "3.11"}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -5,12 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .config import NxDNeuronConfig
+    from .drafters.base import Drafter
     from .generation.mixin import NxDGenerationMixin
     from .generation.model import NeuronModelForCausalLM
     from .generation.optimum import from_optimum
+    from .runners.base import Draft
     from .sampling.sampler import Sampler, prepare_sampling_params
 
 __all__ = [
+    "Draft",
+    "Drafter",
     "NeuronModelForCausalLM",
     "NxDGenerationMixin",
     "NxDNeuronConfig",
@@ -21,6 +25,8 @@ __all__ = [
 
 # Imported on first use, so that the command's --help does not wait for torch.
 _MODULES = {
+    "Draft": ".runners.base",
+    "Drafter": ".drafters.base",
     "NeuronModelForCausalLM": ".generation.model",
     "NxDGenerationMixin": ".generation.mixin",
     "NxDNeuronConfig": ".config",

@@ -21,9 +21,19 @@ def explicit_options(config: GenerationConfig) -> dict[str, Any]:
     }
 
 
-def rope_type(config: PretrainedConfig) -> str:
+def rope_types(config: PretrainedConfig) -> set[str]:
+    """Some families scale each type of layer in its own way."""
     parameters = getattr(config, "rope_parameters" if TRANSFORMERS_5 else "rope_scaling", None) or {}
-    return parameters.get("rope_type", parameters.get("type", "default"))
+    by_layer = [each for each in parameters.values() if isinstance(each, dict)]
+    return {str(each.get("rope_type", each.get("type", "default"))) for each in by_layer or [parameters]}
+
+
+def check_release(model_type: Any) -> None:
+    if not TRANSFORMERS_5 and str(model_type).startswith("gemma4"):
+        raise ValueError(
+            f"The architecture `{model_type}` needs transformers 5, and {transformers.__version__} is installed. "
+            "Upgrade it with `pip install 'transformers>=5'`."
+        )
 
 
 def config_values(values: dict[str, Any]) -> dict[str, Any]:

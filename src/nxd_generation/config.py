@@ -77,6 +77,7 @@ class NxDNeuronConfig:
     on_device_sampling: bool = False
     max_topk: int = 256
     speculation_length: int = 0
+    assistant_early_exit: int | None = None
     output_logits: bool = False
     continuous_batching: bool = False
     padding_side: str = "right"
@@ -116,6 +117,10 @@ class NxDNeuronConfig:
         check_integer("max_context_length", self.max_context_length, 1, self.sequence_length)
         if self.speculation_length:
             check_integer("speculation_length", self.speculation_length, 2, self.sequence_length - 1)
+        if self.assistant_early_exit is not None:
+            check_integer("assistant_early_exit", self.assistant_early_exit, 1)
+            if not self.speculation_length:
+                raise ValueError("`assistant_early_exit` needs a `speculation_length` too, such as 5.")
         if self.prefill_chunk_size and self.prefill_buckets is not None:
             raise ValueError(
                 "Set `prefill_chunk_size` or `prefill_buckets`, not both: the largest bucket is the chunk."

@@ -8,6 +8,8 @@ from pathlib import Path
 import torch
 
 from nxd_generation import NeuronModelForCausalLM
+from nxd_generation.compat import TRANSFORMERS_5
+from tests.drafters.cases import case
 from tests.drafts import NO_GATE, counts, draft_model
 from tests.tiny import compile_model, make_prompts, run, tiny_model
 
@@ -32,6 +34,10 @@ def speculate(degree):
         for options in (CALLS[0], CALLS[3], {"fsd_threshold": 0.1}):
             output = run(model, PROMPTS, max_new_tokens=6, assistant_model=assistant, **options, **NO_GATE)
             results.append([output.answers, list(counts(output))])
+    for name in ("early exit", *["multi-token"] * TRANSFORMERS_5):
+        model = case(name).compile(**shapes)
+        output = run(model, PROMPTS, max_new_tokens=6, **case(name).options)
+        results.append([output.answers, list(counts(output))])
     # Timings differ between the ranks, which still have to draft in step.
     return [*results, run(fused, PROMPTS, max_new_tokens=10, num_assistant_tokens_schedule="auto").answers]
 

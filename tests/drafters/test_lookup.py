@@ -5,7 +5,6 @@ from hypothesis import strategies as st
 from nxd_generation.drafters.lookup import LookupDrafter, NgramIndex
 from nxd_generation.runners.base import Row
 from nxd_generation.sampling.params import SamplingParams
-from nxd_generation.stats import Stats
 from tests.distributions import continuations, fit
 from tests.drafts import K, counts
 from tests.subclasses import Slotted
@@ -65,11 +64,10 @@ def test_a_lookup_reads_no_more_at_ten_times_the_context_and_the_index_grows_lin
     ],
 )
 def test_proposals_stop_before_eos_and_at_the_limit(tokens, max_drafts, draft):
-    drafter = LookupDrafter(2, 64)
+    drafter = LookupDrafter(2)
     row = Row(0, tokens, len(tokens) - 1, SamplingParams(eos_token_ids=(9,)), max_drafts=max_drafts)
     drafter.forget(0)
-    drafter.propose([row], Stats())
-    assert row.draft.tokens == draft
+    assert drafter.propose([row])[0].tokens == draft
 
 
 @pytest.mark.parametrize("kind", ["eager", "cpu", "host", "subclass"])

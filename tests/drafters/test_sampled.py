@@ -47,13 +47,13 @@ def test_a_separate_draft_keeps_the_distribution_and_a_biased_rule_fails_the_sam
     assert p_value(model, **options, **NO_GATE) > 1e-3
 
     # The known fault: the draft takes its best token, but is verified as if it had sampled.
-    def propose(self, rows, stats, honest=ModelDrafter.propose):
+    def propose(self, rows, honest=ModelDrafter.propose):
         with monkeypatch.context() as patch:
             patch.setattr(
                 "nxd_generation.sampling.host.HostSampler.pick",
                 lambda self, position, scores, purpose: int(scores.argmax()),
             )
-            honest(self, rows, stats)
+            return honest(self, rows)
 
     monkeypatch.setattr(ModelDrafter, "propose", propose)
     assert p_value(model, **options, **NO_GATE) < 1e-6

@@ -2,7 +2,7 @@ import pytest
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
-from nxd_generation.generation.assistants import _run_eagerly
+from nxd_generation.generation.draft_models import _run_eagerly
 from tests.drafts import K, pair
 from tests.subclasses import Slotted
 from tests.tiny import compile_model, compiled, make_prompts, run, tiny_model, tiny_tokenizer
@@ -27,8 +27,18 @@ def target():
         ({"assistant_model": None, "prompt_lookup_num_tokens": 0}, "`prompt_lookup_num_tokens` must be"),
         ({"assistant_model": None, "prompt_lookup_num_tokens": 3, "fsd_threshold": 1}, "needs a draft model"),
         ({"assistant_model": None, "block_verification": False}, "needs a draft model"),
-        ({"assistant_early_exit": 1}, "`assistant_early_exit` is not supported"),
-        ({"assistant_tokenizer": object()}, "`assistant_tokenizer` is not supported"),
+        ({"assistant_early_exit": 1}, "`assistant_early_exit` and a draft model are two drafters"),
+        ({"assistant_model": None, "assistant_early_exit": 1, "prompt_lookup_num_tokens": 2}, "two drafters"),
+        ({"assistant_model": None, "assistant_early_exit": 1}, "with `assistant_early_exit` in its config"),
+        ({"drafter": lambda: None}, "two drafters"),
+        ({"assistant_model": None, "drafter": tiny_model()}, "A model goes in `assistant_model`"),
+        ({"assistant_tokenizer": tiny_tokenizer()}, "pass `tokenizer=`"),
+        ({"assistant_tokenizer": "gpt2", "tokenizer": tiny_tokenizer()}, "must be a transformers tokenizer"),
+        ({"assistant_model": None, "assistant_tokenizer": tiny_tokenizer()}, "needs an `assistant_model`"),
+        ({"assistant_model": None, "target_lookbehind": 3}, "`target_lookbehind` needs an `assistant_model`"),
+        ({"assistant_prune_lm_head": True}, "needs a draft with another tokenizer"),
+        ({"use_mtp": True}, "`use_mtp` is not supported"),
+        ({"speculation_type": "dflash"}, "DFlash"),
         ({"assistant_model": None, "fsd_threshold": 0.1}, "`fsd_threshold` needs a draft"),
         ({"assistant_model": None, "fsd_div_type": "js"}, "`fsd_div_type` needs a draft"),
         ({"assistant_model": None, "num_assistant_tokens": 3}, "`num_assistant_tokens` needs a draft"),
@@ -53,7 +63,7 @@ def test_pairs_that_cannot_work_are_refused():
         (pair("fused, host", "perfect")[0], tiny_model(), "has its own, compiled in"),
         (target(), compiled(batch_size=1), "1 slot.* for 2 rows"),
         (itself, itself, "is the target itself"),
-        (with_tokenizer, other, "another tokenizer"),
+        (with_tokenizer, other, "another tokenizer.*`assistant_tokenizer`"),
     ]:
         with pytest.raises(ValueError, match=message):
             run(model, PROMPTS, assistant_model=draft)
@@ -68,7 +78,7 @@ def test_a_subclass_must_score_the_whole_window():
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_a_transformers_draft_is_not_copied(family):
-    runner = _run_eagerly(tiny_model(family), 2, 16)
+    runner = _run_eagerly(tiny_model(family), 2, 16, None)
     runner.load()
     ours = {weight.untyped_storage().data_ptr() for weight in runner.backend._graphs.parameters() if weight.numel() > 4}
     assert ours == {weight.untyped_storage().data_ptr() for weight in tiny_model(family).parameters()}

@@ -1,11 +1,12 @@
 import pytest
 import torch
+from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from nxd_generation import NeuronModelForCausalLM
 from nxd_generation.modeling.families import FAMILIES
 from tests import tiny
-from tests.tiny import build_model, compile_model, make_prompts, pad, run, tiny_model
+from tests.tiny import build_model, compile_model, each_family, make_prompts, pad, run, tiny_model
 
 PROMPTS = make_prompts(1, 7, 21)
 
@@ -19,7 +20,7 @@ def assert_same_logits(model, ours):
 
 
 @pytest.mark.parametrize("backend", ["eager", "cpu"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", each_family(FAMILIES))
 def test_every_supported_family_equals_transformers(family, backend):
     assert_same_logits(tiny_model(family), compile_model(tiny_model(family), backend, prefill_buckets=[8]))
 
@@ -72,7 +73,27 @@ def test_a_sequence_longer_than_the_model_is_refused():
         compile_model(tiny_model("gpt2"), sequence_length=tiny.FAMILIES["gpt2"]["n_positions"] + 1)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", each_family(FAMILIES))
 def test_the_only_buffers_are_the_state(family):
     buffers = compile_model(tiny_model(family))._runner.backend._graphs.named_buffers()
     assert {name.rpartition(".")[2] for name, _ in buffers} == {"keys", "values", "history"}
+
+
+@pytest.mark.transformers5
+def test_a_checkpoint_that_also_sees_runs_its_text_model(tmp_path, caplog):
+    text = tiny_model("gemma4_text")
+    AutoConfig.for_model("gemma4", text_config=text.config.to_dict()).save_pretrained(tmp_path)
+    tensors = {name.replace("model.", "model.language_model.", 1): x for name, x in text.state_dict().items()}
+    del tensors["lm_head.weight"]
+    idle = ("model.vision_tower.weight", "model.language_model.layers.3.self_attn.k_proj.weight")
+    save_file(tensors | {name: torch.ones(2) for name in idle}, tmp_path / "model.safetensors")
+    ours = NeuronModelForCausalLM.from_pretrained(tmp_path, tiny.neuron_config(), "eager")
+    assert_same_logits(text, ours)
+    assert "not used" not in caplog.text
+
+
+def test_gemma_4_asks_for_transformers_5(tmp_path, monkeypatch):
+    monkeypatch.setattr("nxd_generation.compat.TRANSFORMERS_5", False)
+    (tmp_path / "config.json").write_text('{"model_type": "gemma4"}')
+    with pytest.raises(ValueError, match="`gemma4` needs transformers 5"):
+        NeuronModelForCausalLM.from_pretrained(tmp_path, backend="eager")

@@ -13,7 +13,7 @@ from ..generation.options import resolve_options
 from ..generation.sources import FolderSource
 from ..stats import Stats
 from .arguments import GENERATE_FLAGS
-from .loading import given, load_model, neuron_config, say
+from .loading import given, load_assistant, load_model, neuron_config, open_assistant, say
 
 DEFAULT_NEW_TOKENS = 256
 
@@ -25,16 +25,23 @@ class Answerer:
         self.args, self.source, self.options = args, source, given(args, GENERATE_FLAGS)
         if self.options.keys() & {"temperature", "top_k", "top_p", "min_p", "seed"}:
             self.options.setdefault("do_sample", True)
-        resolve_options(GenerationConfig(), None, self.options, has_draft=source.draft is not None)
-        if args.prompt_lookup_num_tokens:
-            config_defaults["speculation_length"] = args.prompt_lookup_num_tokens + 1
+        self.assistant = open_assistant(args)
+        if args.prompt_lookup_num_tokens or self.assistant:
+            config_defaults["speculation_length"] = (args.prompt_lookup_num_tokens or 4) + 1
         self.config, self.tokenizer = neuron_config(args, source, **config_defaults), source.tokenizer()
+        if args.assistant_early_exit or not (args.prompt_lookup_num_tokens or self.assistant):
+            self.options["assistant_early_exit"] = self.config.assistant_early_exit
+        resolve_options(GenerationConfig(), None, self.options, has_draft=bool(source.draft or self.assistant))
+        if source.draft and self.assistant:
+            raise ValueError("--assistant_model and --draft_model are two drafters. Choose one.")
         if self.tokenizer is None:
             raise ValueError(f"{args.model} has no tokenizer. Save one in its folder with `tokenizer.save_pretrained`.")
         self.preamble = [{"role": "system", "content": args.system}] if args.system is not None else []
 
     @cached_property
     def model(self) -> NeuronModelForCausalLM:
+        if self.assistant:
+            self.options |= load_assistant(self.args, self.assistant, self.config)
         return load_model(self.args, self.source, self.config)
 
     def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
@@ -59,8 +66,9 @@ class Answerer:
                 "Shorten it, or raise --sequence_length."
             )
         input_ids = torch.tensor([prompt], dtype=torch.long)
+        model = self.model
         options: dict[str, Any] = {"max_new_tokens": min(DEFAULT_NEW_TOKENS, room)} | self.options
-        output = self.model.generate(
+        output = model.generate(
             input_ids,
             torch.ones_like(input_ids),
             streamer=TextStreamer(self.tokenizer, skip_prompt=True, skip_special_tokens=True),

@@ -14,6 +14,7 @@ CONFIG_FLAGS: dict[str, dict[str, Any]] = {
     "torch_dtype": {"help": "float32, bfloat16 or float16 (default: the checkpoint's)"},
     "on_device_sampling": {"action": argparse.BooleanOptionalAction, "help": "sample inside the graph (default: yes)"},
     "speculation_length": {"type": int, "help": "tokens that a round verifies (default with a draft: 5)"},
+    "assistant_early_exit": {"type": int, "metavar": "N", "help": "draft with the model's own first N layers"},
     "max_topk": {"type": int, "help": "how many tokens the graph ranks (default: 256)"},
     "prefill_buckets": {"type": int, "nargs": "+", "metavar": "N", "help": "widths of the prefill graphs"},
     "cache_buckets": {"type": int, "nargs": "+", "metavar": "N", "help": "cache lengths that graphs read"},
@@ -91,6 +92,7 @@ def _add_generation_flags(
 ) -> None:
     group = parser.add_argument_group("generating", about)
     _flag(group, "system", metavar="TEXT", help="a system message for the chat template")
+    _flag(group, "assistant_model", metavar="MODEL", help="a draft that runs on its own, with any tokenizer")
     for flag, settings in GENERATE_FLAGS.items():
         _flag(group, flag, **settings)
 

@@ -69,7 +69,8 @@ def _memory(model: Any, after_imports: int) -> dict[str, float]:
 
 def run(args: Namespace) -> None:
     after_imports, source = peak_memory(), open_source(args)
-    is_drafting = source.draft is not None or args.prompt_lookup_num_tokens is not None
+    exit_layer = args.assistant_early_exit or (source.stored and source.stored.assistant_early_exit)
+    is_drafting = bool(source.draft or args.assistant_model or exit_layer) or args.prompt_lookup_num_tokens is not None
     if args.new_tokens is None:
         args.new_tokens = DEFAULT_NEW_TOKENS if is_drafting else 64
     for name, low in (("prompt_length", 1), ("new_tokens", 2), ("runs", 1)):

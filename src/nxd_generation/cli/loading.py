@@ -44,3 +44,15 @@ def load_model(args: Namespace, source: FolderSource, config: NxDNeuronConfig) -
     model = NeuronModelForCausalLM(source, config, select_backend(args.backend), load=True)
     say(f"Ready on `{model.backend}` in {time.perf_counter() - began:.1f} s.")
     return model
+
+
+def open_assistant(args: Namespace) -> FolderSource | None:
+    return FolderSource(args.assistant_model, **given(args, ["cache_dir"])) if args.assistant_model else None
+
+
+def load_assistant(args: Namespace, source: FolderSource, target: NxDNeuronConfig) -> dict[str, Any]:
+    """generate()'s arguments for a separate draft, compiled to keep up with the target."""
+    length = min(2 * target.sequence_length, source.config.max_position_embeddings)  # its tokens may be shorter
+    fields = {} if source.stored else {"batch_size": target.batch_size, "sequence_length": length}
+    model = load_model(args, source, source.neuron_config(args.backend in ("auto", "neuron"), **fields))
+    return {"assistant_model": model, "assistant_tokenizer": model.tokenizer}

@@ -54,6 +54,8 @@ def run(args: Namespace) -> int:
     # A verify graph needs a draft, and the model itself will do.
     drafting = {"assistant_model": model} if config.speculation_length and source.draft is None else {}
     runs = [_greedy(model, prompts, steps, num_assistant_tokens=0)]
+    if layer := config.assistant_early_exit:
+        runs.append(_greedy(model, prompts, steps, assistant_confidence_threshold=0, assistant_early_exit=layer))
     if config.speculation_length:
         runs.append(_greedy(model, prompts, steps, assistant_confidence_threshold=0, **drafting))
     sequences = [sequence for run in runs for sequence in run.sequences]

@@ -3,13 +3,12 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 
-from ..runners.base import Row
-from ..stats import Stats
+from ..runners.base import Outcome, Row
 from .base import Drafter
 
 
 class CachedDrafter(Drafter):
-    has_logits = True
+    has_logits = _has_confidence = True
     max_prefill: int | None = None  # the tokens after these are fed one by one
 
     def __init__(self) -> None:
@@ -28,12 +27,18 @@ class CachedDrafter(Drafter):
             length += 1
         return min(length, len(row.tokens) - 1)
 
-    def catch_up(self, rows: Sequence[Row], stats: Stats) -> None:
+    def rewind(self, slot: int, tokens: list[int], index: int) -> None:
+        """The slot's `tokens` are about to be replaced from `index` on. What comes back the same stays valid."""
+        length, drafts = self._held.get(slot, (0, []))
+        if index < length:
+            self._held[slot] = (index, tokens[index:length] + drafts)
+
+    def _catch_up(self, rows: Sequence[Row]) -> None:
         """Prefill the rows that are new, or that went on without the draft."""
         behind = self.rows_to_prefill(rows)
         if behind:
             seen = [Row(row.slot, row.tokens[:-1][: self.max_prefill], self.held(row), row.params) for row in behind]
-            self.prefill(seen, stats)
+            self.prefill(seen)
             self._held |= {row.slot: (len(row.tokens), []) for row in seen}
 
     def rows_to_prefill(self, rows: Sequence[Row]) -> list[Row]:
@@ -42,7 +47,7 @@ class CachedDrafter(Drafter):
         return [row for row in drafting if row.slot not in self._held or len(row.tokens) - self.held(row) > 2]
 
     @abstractmethod
-    def prefill(self, rows: Sequence[Row], stats: Stats) -> None: ...
+    def prefill(self, rows: Sequence[Row]) -> None: ...
 
-    def observe(self, rows: Sequence[Row]) -> None:
+    def observe(self, rows: Sequence[Row], outcomes: Sequence[Outcome]) -> None:
         self._held |= {row.slot: (len(row.tokens), row.draft.tokens[:-1]) for row in rows if row.draft.tokens}

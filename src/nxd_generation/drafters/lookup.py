@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from ..runners.base import Draft, Row
-from ..stats import Stats
 from .base import Drafter
 
 
@@ -26,20 +25,22 @@ class NgramIndex:
 
 
 class LookupDrafter(Drafter):
-    def __init__(self, max_ngram_size: int, capacity: int) -> None:
-        self.max_ngram_size, self.capacity = max_ngram_size, capacity
+    def __init__(self, max_ngram_size: int) -> None:
+        self.max_ngram_size = max_ngram_size
         self._indexes: dict[int, NgramIndex] = {}
 
     def forget(self, slot: int) -> None:
         self._indexes[slot] = NgramIndex(self.max_ngram_size)
 
-    def propose(self, rows: Sequence[Row], stats: Stats) -> None:
-        for row in rows:
-            start = self._indexes[row.slot].find(row.tokens) if row.max_drafts else None
-            if start is None:
-                continue
-            # A match close to the end means a repetition, which the draft continues.
-            period = row.tokens[start : start + row.max_drafts]
-            tokens = (period * row.max_drafts)[: row.max_drafts]
-            end = next((i for i, token in enumerate(tokens) if token in row.params.eos_token_ids), len(tokens))
-            row.draft = Draft(tokens[:end])
+    def propose(self, rows: Sequence[Row]) -> list[Draft]:
+        return [self._look_up(row) for row in rows]
+
+    def _look_up(self, row: Row) -> Draft:
+        start = self._indexes[row.slot].find(row.tokens) if row.max_drafts else None
+        if start is None:
+            return Draft()
+        # A match close to the end means a repetition, which the draft continues.
+        period = row.tokens[start : start + row.max_drafts]
+        tokens = (period * row.max_drafts)[: row.max_drafts]
+        end = next((i for i, token in enumerate(tokens) if token in row.params.eos_token_ids), len(tokens))
+        return Draft(tokens[:end])

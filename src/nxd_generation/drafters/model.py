@@ -18,10 +18,11 @@ from .cached import CachedDrafter
 class ModelDrafter(CachedDrafter):
     """It follows the row's penalties and filters, but none of the host's processors: some of those keep state."""
 
-    def __init__(self, runner: Runner, target: Runner) -> None:
+    def __init__(self, runner: Runner, target: Runner, stats: Stats) -> None:
         super().__init__()
-        self.runner, self.target = runner, target
-        self.capacity, self.has_logits = runner.capacity, runner.returns_logits
+        self.runner, self.target, self.stats = runner, target, stats
+        self.capacity = runner.capacity
+        self.has_logits = self._has_confidence = runner.returns_logits
         self.max_prefill = None if runner.continues else runner.max_prompt_length
 
     def rows_to_prefill(self, rows: Sequence[Row]) -> list[Row]:
@@ -31,24 +32,29 @@ class ModelDrafter(CachedDrafter):
         self._held.clear()  # such a model can only start again, with the whole batch
         return super().rows_to_prefill(rows)
 
-    def prefill(self, rows: Sequence[Row], stats: Stats) -> None:
+    def prefill(self, rows: Sequence[Row]) -> None:
         greedy = SamplingParams()
         wants_logits = not self.runner.samples(greedy)
-        self.runner.prefill([Row(r.slot, self.known(r.tokens), r.start, greedy, wants_logits) for r in rows], stats)
+        self.runner.prefill(
+            [Row(r.slot, self.known(r.tokens), r.start, greedy, wants_logits) for r in rows], self.stats
+        )
 
     def known(self, tokens: list[int]) -> list[int]:
         """A copy without the ids that only the target's wider head has."""
         size = self.runner.vocab_size
         return list(tokens) if size is None or size == self.target.vocab_size else [t * (t < size) for t in tokens]
 
-    def propose(self, rows: Sequence[Row], stats: Stats) -> None:
-        active = [_Drafting(self, row) for row in rows if row.max_drafts]
+    def propose(self, rows: Sequence[Row]) -> list[Draft]:
+        self.run([Drafting(self, row) for row in rows if row.max_drafts])
+        return [row.draft for row in rows]
+
+    def run(self, active: Sequence["Drafting"]) -> None:
         while active:
-            outcomes = self.runner.decode([each.next_row() for each in active], stats)
+            outcomes = self.runner.decode([each.next_row() for each in active], self.stats)
             active = [each for each, outcome in zip(active, outcomes, strict=True) if each.take(outcome)]
 
 
-class _Drafting:
+class Drafting:
     """One row's draft in the making."""
 
     def __init__(self, drafter: ModelDrafter, row: Row) -> None:
@@ -61,10 +67,12 @@ class _Drafting:
             self.params = dataclasses.replace(params, processors={}, logprobs=row.min_confidence > 0)
         is_wider = (runner.vocab_size or 0) > (self.vocab_size or math.inf)
         self.wants_logits = drafter.has_logits and (self.keeps_logits or is_wider or not runner.samples(self.params))
+        self.sampler = HostSampler(self.params)
         row.draft = Draft()
 
     def next_row(self) -> Row:
-        return Row(self.row.slot, self.tokens[: self.position + 1], self.position, self.params, self.wants_logits)
+        tokens = self.tokens if self.position + 1 == len(self.tokens) else self.tokens[: self.position + 1]
+        return Row(self.row.slot, tokens, self.position, self.params, self.wants_logits)
 
     def take(self, outcome: Outcome) -> bool:
         """Returns whether to go on."""
@@ -73,7 +81,7 @@ class _Drafting:
             return True
         draft = self.row.draft
         if outcome.logits is not None:
-            token, confidence = self._choose(outcome.logits[0])
+            token, confidence = self.choose(outcome.logits[0])
         else:
             token = outcome.tokens[0]
             confidence = math.exp(outcome.sampled_logprobs[0]) if self.params.logprobs else 1.0
@@ -85,14 +93,18 @@ class _Drafting:
         is_sure = confidence >= self.row.min_confidence
         return is_sure and len(draft.tokens) < self.row.max_drafts and token not in self.row.params.eos_token_ids
 
-    def _choose(self, logits: Tensor) -> tuple[int, float]:
-        logits = F.pad(
-            logits, (0, (self.vocab_size or len(logits)) - len(logits)), value=-torch.inf
-        )  # a negative pad cuts
-        sampler, draft = HostSampler(self.params), self.row.draft
-        scores = sampler.warp(self.tokens, sampler.process(self.tokens, logits))
-        token, probs = sampler.pick(len(self.row.tokens), scores, f"draft {len(draft.tokens)}"), scores.softmax(-1)
-        if self.keeps_logits:
-            draft.probs.append(probs)
-            draft.logits.append(logits)
-        return token, float(probs[token])
+    def choose(self, logits: Tensor) -> tuple[int, float]:
+        """The next token from logits (vocabulary,), and its probability."""
+        extra = (self.vocab_size or len(logits)) - len(logits)  # a negative pad cuts
+        logits = F.pad(logits, (0, extra), value=-torch.inf)
+        return draw_draft(self.sampler, self.tokens, logits, self.row.draft, self.keeps_logits)
+
+
+def draw_draft(sampler: HostSampler, tokens: list[int], logits: Tensor, draft: Draft, keep: bool) -> tuple[int, float]:
+    """The token after `tokens`, which end with the draft so far, and its probability. `keep` records the scores."""
+    scores, step = sampler.warp(tokens, sampler.process(tokens, logits)), len(draft.tokens)
+    token, probs = sampler.pick(len(tokens) - step, scores, f"draft {step}"), scores.softmax(-1)
+    if keep:
+        draft.probs.append(probs)
+        draft.logits.append(logits)
+    return token, float(probs[token])

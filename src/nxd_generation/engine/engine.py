@@ -14,11 +14,15 @@ class Engine:
     """Holds no state of the model's: a slot is valid up to its request's length, so a new engine starts clean."""
 
     def __init__(
-        self, runner: Runner, batch_processor: BatchProcessor | None = None, speculation: Speculation | None = None
+        self,
+        runner: Runner,
+        batch_processor: BatchProcessor | None = None,
+        speculation: Speculation | None = None,
+        stats: Stats | None = None,
     ) -> None:
         self.runner, self.batch_processor, self.speculation = runner, batch_processor, speculation
         self.scheduler = Scheduler(runner.num_slots, runner.refills)
-        self.stats = Stats()
+        self.stats = stats or Stats()
 
     @property
     def has_work(self) -> bool:
@@ -60,7 +64,7 @@ class Engine:
         """Plain decoding is a round with no drafts."""
         rows = [self._row(request, len(request.tokens) - 1) for request in requests]
         if self.speculation:
-            self.speculation.draft(requests, rows, self.stats)
+            self.speculation.draft(requests, rows)
         outcomes = self._finish_on_host(requests, rows, self.runner.decode(rows, self.stats))
         if self.speculation:
             self.speculation.learn(rows, outcomes, self.runner, self.stats)

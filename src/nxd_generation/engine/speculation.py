@@ -19,18 +19,19 @@ class Speculation:
             self.drafter.forget(request.slot)
             self.length.forget(request.slot)
 
-    def draft(self, requests: Sequence[Request], rows: Sequence[Row], stats: Stats) -> None:
+    def draft(self, requests: Sequence[Request], rows: Sequence[Row]) -> None:
         if self.pacer is None or self.pacer.is_drafting:
             for request, row in zip(requests, rows, strict=True):
                 # The target adds a token of its own, and the last draft is never fed to the drafter.
                 room = min(request.max_length - 1, self.drafter.capacity + 1) - len(row.tokens)
                 row.max_drafts, row.min_confidence = max(0, min(self.length.of(row.slot), room)), self.gate.threshold
-        self.drafter.catch_up(rows, stats)
+        self.drafter._catch_up(rows)
         self._began = time.perf_counter()  # catching up is paid once, and says nothing about the next round
-        self.drafter.propose(rows, stats)
+        for row, draft in zip(rows, self.drafter.propose(rows), strict=True):
+            row.draft = draft
 
     def learn(self, rows: Sequence[Row], outcomes: Sequence[Outcome], runner: Runner, stats: Stats) -> None:
-        self.drafter.observe(rows)
+        self.drafter.observe(rows, outcomes)
         drafted = [(row, outcome) for row, outcome in zip(rows, outcomes, strict=True) if row.draft.tokens]
         for row, outcome in drafted:
             # A fused graph drafts on past an EOS, and those drafts do not count.

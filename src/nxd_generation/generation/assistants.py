@@ -1,4 +1,4 @@
-"""From `assistant_model=` and the draft options of a call to the engine's speculation."""
+"""From the draft arguments of a call to the engine's speculation."""
 
 import weakref
 from collections.abc import Sequence
@@ -6,43 +6,86 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from ..backends.eager import EagerBackend
-from ..config import NxDNeuronConfig
 from ..drafters.base import Drafter
-from ..drafters.fused import FusedDrafter
+from ..drafters.candidates import CandidateDrafter, copier, is_generator
+from ..drafters.fused import FusedDrafter, InGraphDrafter
 from ..drafters.lookup import LookupDrafter
-from ..drafters.model import ModelDrafter
 from ..drafters.schedule import ConfidenceGate, DraftLength, Pacer
+from ..drafters.user import CheckedDrafter
 from ..engine.request import Request
 from ..engine.speculation import Speculation
+from ..modeling.families import is_predictor
 from ..runners.base import Runner
 from ..runners.graph import GraphRunner
+from ..spelling import spelling_of
+from ..stats import Stats
+from .draft_models import model_drafter, translating_drafter
 from .options import DEFAULT_CONFIDENCE, Options
-from .sources import MemorySource, check_same_tokens, tokenizer_of
+from .sources import have_same_tokens, tokenizer_of
 
 # The `heuristic` schedule's memory, by target, draft and the length that was asked for.
 _LAST_LENGTHS: dict[tuple[int, ...], DraftLength] = {}
 
 
 class Assistant:
-    """The draft model of one call: `model`, or else the one that is fused into the target."""
+    """What drafts for one call, unless an option says so: `model`, `drafter`, or the draft fused into the target."""
 
-    def __init__(self, target: Any, model: Any) -> None:
-        self.target, self.model = target, model
-        if model is not None and not isinstance(model, PreTrainedModel) and not hasattr(model, "_make_runner"):
+    def __init__(
+        self, target: Any, model: Any = None, drafter: Any = None, tokenizer: Any = None, own_tokenizer: Any = None
+    ) -> None:
+        if model is not None and target._is_fused_draft(model):
+            model = None
+        self.target, self.model, self.drafter = target, model, drafter
+        self._check_model()
+        if drafter is not None and (model is not None or target._has_fused_draft):
+            raise ValueError("`drafter` and a draft model are two drafters. Leave out one of them.")
+        if isinstance(drafter, type) and issubclass(drafter, Drafter):
+            raise TypeError(f"`drafter` must be an instance: pass `{drafter.__name__}()`.")
+        if drafter is not None and not (isinstance(drafter, Drafter) or is_generator(drafter) or _is_factory(drafter)):
+            raise TypeError(
+                "`drafter` must be a Drafter, a transformers CandidateGenerator or a function that makes one; "
+                f"got {type(drafter).__name__}. A model goes in `assistant_model`."
+            )
+        self.tokenizers = self._differing_tokenizers(tokenizer, own_tokenizer)
+
+    def _check_model(self) -> None:
+        model = self.model
+        if model is None:
+            return
+        if not isinstance(model, PreTrainedModel) and not hasattr(model, "_make_runner"):
             raise TypeError(
                 "`assistant_model` must be one of our models, a subclass of NxDGenerationMixin or a transformers "
                 f"model; got {type(model).__name__}. Load a name with `from_pretrained`, and wrap "
                 "optimum-neuron's model with `from_optimum`."
             )
-        if model is not None and target._has_fused_draft:
+        if self.target._has_fused_draft:
             raise ValueError("`assistant_model` cannot be used: the model has its own, compiled in with `draft_model`.")
-        if getattr(target, "tokenizer", None) is not None:
-            check_same_tokens(target.tokenizer, tokenizer_of(model))
+        if isinstance(model, PreTrainedModel) and is_predictor(model.config):
+            raise ValueError(
+                "This `assistant_model` reads the target's cache and hidden state, so it has to be part of the "
+                "target's graphs. Pass it as `draft_model` when you compile the target."
+            )
+
+    def _differing_tokenizers(self, target: Any, own: Any) -> tuple[Any, Any] | None:
+        if own is None:
+            if not have_same_tokens(target, tokenizer_of(self.model)):
+                raise ValueError(
+                    "The draft has another tokenizer than the target. Pass both to generate(), as `tokenizer` and "
+                    "`assistant_tokenizer`."
+                )
+            return None
+        if self.model is None:
+            raise ValueError("`assistant_tokenizer` needs an `assistant_model`. A fused draft shares the target's.")
+        if target is None:
+            raise ValueError("`assistant_tokenizer` needs the target's too: pass `tokenizer=` to generate().")
+        for name, tokenizer in (("tokenizer", target), ("assistant_tokenizer", own)):
+            if not hasattr(tokenizer, "get_vocab"):
+                raise TypeError(f"`{name}` must be a transformers tokenizer; got {type(tokenizer).__name__}.")
+        return None if own is target or spelling_of(own).pieces == spelling_of(target).pieces else (own, target)
 
     @property
     def exists(self) -> bool:
-        return self.model is not None or self.target._has_fused_draft
+        return self.model is not None or self.drafter is not None or self.target._has_fused_draft
 
     @property
     def stateful_models(self) -> list[Any]:
@@ -50,22 +93,24 @@ class Assistant:
         return [self.target] + [self.model] * hasattr(self.model, "_make_runner")
 
     def is_wanted(self, options: Options) -> bool:
-        return bool(self.exists or options.prompt_lookup_num_tokens) and options.num_assistant_tokens != 0
+        is_chosen = self.exists or options.prompt_lookup_num_tokens or options.assistant_early_exit
+        return bool(is_chosen) and options.num_assistant_tokens != 0
 
-    def speculation(self, runner: Runner, requests: Sequence[Request], options: Options) -> Speculation | None:
+    def speculation(
+        self, runner: Runner, requests: Sequence[Request], options: Options, stats: Stats
+    ) -> Speculation | None:
         lookup = options.prompt_lookup_num_tokens
         if not self.is_wanted(options):
             return None
-        name = "prompt_lookup_num_tokens" if lookup else "assistant_model"
-        if not runner.speculation_length:
-            raise ValueError(f"`{name}` needs a verify graph: compile the target with `speculation_length`, such as 5.")
-        if options.is_sampled and not runner.returns_logits:
-            raise ValueError(f"`{name}` with `do_sample` needs the target's logits, and it returns only tokens.")
-        drafter = self._drafter(runner, requests, options)
+        self._check_options(runner, options)
+        drafter = self._drafter(runner, requests, options, stats)
         if options.fsd_threshold and not (drafter.has_logits and runner.returns_logits):
-            raise ValueError("`fsd_threshold` needs both models' logits, and one of them returns only tokens.")
-
-        if options.assistant_confidence_threshold not in (0, DEFAULT_CONFIDENCE) and not (drafter.has_logits or lookup):
+            raise ValueError(
+                "`fsd_threshold` needs both models' logits over the target's vocabulary, and one of them "
+                "returns only tokens."
+            )
+        is_gated = options.assistant_confidence_threshold not in (0, DEFAULT_CONFIDENCE)
+        if is_gated and not (drafter._has_confidence or lookup):
             raise ValueError("`assistant_confidence_threshold` needs the draft's logits, and it returns only tokens.")
 
         # Seeded tokens depend on where rounds end, so nothing may adapt.
@@ -75,8 +120,28 @@ class Assistant:
         length = DraftLength(lookup or options.num_assistant_tokens or limit, limit, schedule.startswith("heuristic"))
         if schedule == "heuristic":
             self._carry_over(length)
-        gate = ConfidenceGate(options.assistant_confidence_threshold if drafter.has_logits else 0, adapts)
+        gate = ConfidenceGate(options.assistant_confidence_threshold if drafter._has_confidence else 0, adapts)
         return Speculation(drafter, length, gate, Pacer() if schedule == "auto" else None)
+
+    def _check_options(self, runner: Runner, options: Options) -> None:
+        layer, compiled = options.assistant_early_exit, getattr(self.target.neuron_config, "assistant_early_exit", None)
+        if layer and (layer != compiled or not isinstance(runner, GraphRunner)):
+            layers = getattr(getattr(self.target, "config", None), "num_hidden_layers", None)
+            raise ValueError(
+                f"`assistant_early_exit={layer}` needs a graph that exits there, and this model was compiled for "
+                f"{compiled or 'no exit'}. Compile a NeuronModelForCausalLM with `assistant_early_exit` in its config"
+                + (f", from 1 to {layers - 1}." if layers else ".")
+            )
+        name = "prompt_lookup_num_tokens" if options.prompt_lookup_num_tokens else "assistant_model"
+        name = name if self.drafter is None else "drafter"
+        if not runner.speculation_length:
+            raise ValueError(f"`{name}` needs a verify graph: compile the target with `speculation_length`, such as 5.")
+        if options.is_sampled and not runner.returns_logits:
+            raise ValueError(f"`{name}` with `do_sample` needs the target's logits, and it returns only tokens.")
+        if self.model is self.target and not runner.continues:
+            raise ValueError("`assistant_model` is the target itself, and would reset its cache. Make a second one.")
+        if options.assistant_prune_lm_head and not self.tokenizers:
+            raise ValueError("`assistant_prune_lm_head` needs a draft with another tokenizer, `assistant_tokenizer`.")
 
     def _carry_over(self, length: DraftLength) -> None:
         """Start where the last such call ended. transformers writes that into the draft's config."""
@@ -89,28 +154,29 @@ class Assistant:
                 weakref.finalize(model, _LAST_LENGTHS.pop, key, None)
         _LAST_LENGTHS[key] = length
 
-    def _drafter(self, runner: Runner, requests: Sequence[Request], options: Options) -> Drafter:
+    def _drafter(self, runner: Runner, requests: Sequence[Request], options: Options, stats: Stats) -> Drafter:
         if options.prompt_lookup_num_tokens:
-            return LookupDrafter(options.max_matching_ngram_size, runner.capacity)
-        if self.model is None:
-            assert isinstance(runner, GraphRunner) and runner.backend.blueprint.draft is not None
-            return FusedDrafter(runner, runner.backend.blueprint.draft.config.max_position_embeddings)
-        slots = min(len(requests), runner.num_slots)
-        if hasattr(self.model, "_make_runner"):
-            own = self.model._make_runner(options, {})
-        else:
-            own = _run_eagerly(self.model, slots, max(request.max_length for request in requests))
-        if own.num_slots < slots:
-            raise ValueError(f"`assistant_model` has {own.num_slots} slot(s) for {slots} rows. Raise its `batch_size`.")
-        if self.model is self.target and not own.continues:
-            raise ValueError("`assistant_model` is the target itself, and would reset its cache. Make a second one.")
-        own.load()
-        return ModelDrafter(own, runner)
+            return LookupDrafter(options.max_matching_ngram_size)
+        if self.drafter is not None:
+            return CheckedDrafter(self._users_drafter(runner, len(requests)), runner)
+        if self.tokenizers:
+            return translating_drafter(self.model, self.tokenizers, runner, requests, options, stats)
+        if self.model is not None:
+            return model_drafter(self.model, runner, requests, options, stats)
+        assert isinstance(runner, GraphRunner)
+        blueprint = runner.backend.blueprint
+        if blueprint.draft is None or blueprint.predicts:
+            return InGraphDrafter()
+        return FusedDrafter(runner, blueprint.draft.config.max_position_embeddings, stats)
+
+    def _users_drafter(self, runner: Runner, rows: int) -> Drafter:
+        given = self.drafter
+        if isinstance(given, Drafter):
+            return given
+        if not is_generator(given):
+            return CandidateDrafter(given, runner.returns_logits)
+        return CandidateDrafter(copier(given) if rows > 1 else lambda: given, runner.returns_logits)
 
 
-def _run_eagerly(model: PreTrainedModel, slots: int, length: int) -> Runner:
-    """A transformers model on our eager graphs: nothing compiles, and its weights are shared, not copied."""
-    source = MemorySource(model)
-    length = max(2, min(length, getattr(model.config, "max_position_embeddings", length)))
-    config = NxDNeuronConfig(batch_size=slots, sequence_length=length, torch_dtype=model.dtype, on_device_sampling=True)
-    return GraphRunner(source.compile(config, EagerBackend, will_load=True))
+def _is_factory(value: Any) -> bool:
+    return callable(value) and not hasattr(value, "generate")

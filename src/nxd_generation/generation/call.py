@@ -13,6 +13,7 @@ from transformers import MaxLengthCriteria
 from ..engine.engine import Engine
 from ..engine.request import Request
 from ..runners.base import Runner
+from ..stats import Stats
 from .assistants import Assistant
 from .lockstep import Lockstep
 from .options import Options
@@ -53,9 +54,9 @@ def run_call(
     )
     _check_runnable(runner, requests, options, lockstep)
 
-    speculation = None
+    speculation, stats = None, Stats()
     if not lockstep.processors or len(requests) == 1:
-        speculation = assistant.speculation(runner, requests, options)
+        speculation = assistant.speculation(runner, requests, options, stats)
     elif assistant.is_wanted(options):
         warnings.warn(
             "Decoding without the draft: `logits_processor` has to see all rows in step, and drafts move them apart.",
@@ -63,7 +64,7 @@ def run_call(
         )
 
     runner.load()
-    engine = Engine(runner, lockstep if lockstep.processors else None, speculation)
+    engine = Engine(runner, lockstep if lockstep.processors else None, speculation, stats)
     for request in requests:
         engine.add(request)
     if hooks.streamer is not None:

@@ -48,6 +48,8 @@ class NxDGenerationMixin(GenerationMixin):
         assistant_model: Any = None,
         streamer: Any = None,
         tokenizer: Any = None,
+        assistant_tokenizer: Any = None,
+        drafter: Any = None,
         **kwargs: Any,
     ) -> Any:
         """transformers' generate(). input_ids and attention_mask are (batch, width), padded on either side.
@@ -67,7 +69,8 @@ class NxDGenerationMixin(GenerationMixin):
             if input_ids is None:
                 input_ids = kwargs.pop("inputs", None)
             model_kwargs = {name: kwargs.pop(name) for name in self.get_required_kwargs() if name in kwargs}
-            assistant = Assistant(self, assistant_model)
+            tokenizer = getattr(self, "tokenizer", None) if tokenizer is None else tokenizer
+            assistant = Assistant(self, assistant_model, drafter, tokenizer, assistant_tokenizer)
             draft_defaults = getattr(assistant_model, "generation_config", None)
             options = resolve_options(
                 self._generation_defaults(), generation_config, kwargs, assistant.exists, draft_defaults
@@ -77,7 +80,7 @@ class NxDGenerationMixin(GenerationMixin):
                 _callables("stopping_criteria", stopping_criteria),
                 prefix_allowed_tokens_fn,
                 streamer,
-                getattr(self, "tokenizer", None) if tokenizer is None else tokenizer,
+                tokenizer,
             )
             with exclusive(*assistant.stateful_models), torch.no_grad():
                 runner = self._make_runner(options, model_kwargs)
@@ -89,6 +92,9 @@ class NxDGenerationMixin(GenerationMixin):
 
     def _make_runner(self, options: Options, model_kwargs: Mapping[str, Any]) -> Runner:
         return ForwardRunner(self, options.padding, model_kwargs)
+
+    def _is_fused_draft(self, model: Any) -> bool:
+        return False
 
     def _generation_defaults(self) -> GenerationConfig:
         if getattr(self, "generation_config", None) is None:

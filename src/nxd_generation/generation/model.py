@@ -20,7 +20,7 @@ from . import hub, saved
 from .mixin import NxDGenerationMixin
 from .options import Options
 from .slots import forward_slots
-from .sources import FolderSource, MemorySource, ModelSource, default_config
+from .sources import DEFAULT_SPECULATION_LENGTH, FolderSource, MemorySource, ModelSource, default_config
 from .turns import exclusive
 
 ModelId = str | os.PathLike[str]
@@ -37,7 +37,7 @@ class NeuronModelForCausalLM(NxDGenerationMixin, nn.Module):
         self.generation_config, self.tokenizer = source.generation_config(), source.tokenizer()
         self._runner = GraphRunner(source.compile(neuron_config, backend, load))
         self.neuron_config: NxDNeuronConfig = self._runner.config
-        self._has_fused_draft = source.draft is not None
+        self._has_fused_draft, self._draft_source = source.draft is not None, source.draft
         self.eval()
         if load:
             self._runner.load()
@@ -78,6 +78,8 @@ class NeuronModelForCausalLM(NxDGenerationMixin, nn.Module):
         }
         fields = {name: value for name, value in given.items() if value is not None} | fields
         if config is not None:
+            if fields.get("assistant_early_exit"):
+                fields.setdefault("speculation_length", DEFAULT_SPECULATION_LENGTH)
             return default_config(config, True, fields)
         return FolderSource(model_name_or_path, token=token, revision=revision).neuron_config(True, **fields)
 
@@ -181,6 +183,12 @@ class NeuronModelForCausalLM(NxDGenerationMixin, nn.Module):
 
     def _make_runner(self, options: Options, model_kwargs: Mapping[str, Any]) -> Runner:
         return self._runner
+
+    def _is_fused_draft(self, model: Any) -> bool:
+        # A predictor is always passed to transformers' generate(), and such a call should run here unchanged.
+        return self._runner.backend.blueprint.predicts and bool(
+            self._draft_source and self._draft_source.is_model(model)
+        )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "NeuronModelForCausalLM":
         """`to`, `half` and `cuda` all come here, and would do nothing."""

@@ -62,6 +62,10 @@ class Options:
     assistant_confidence_threshold: float = 0.0
     prompt_lookup_num_tokens: int | None = None
     max_matching_ngram_size: int = 2
+    assistant_early_exit: int | None = None
+    assistant_lookbehind: int = 10
+    target_lookbehind: int = 10
+    assistant_prune_lm_head: bool = False
     block_verification: bool = True
     fsd_threshold: float = 0.0
     fsd_div_type: str = "kl"
@@ -93,7 +97,7 @@ _NO_BEAMS = "beam search is not available; sample with `do_sample=True` and `num
 _OWN_CACHE = "the cache is static and belongs to the model; size it with NxDNeuronConfig"
 _COMPILED = "the graphs are compiled when the model loads; choose how with `backend`"
 _NO_INTERNALS = "the graphs return no activations; run the transformers model for them"
-_DRAFT_MODEL = "draft with `prompt_lookup_num_tokens`, or an `assistant_model` with the same tokenizer"
+_DRAFT_MODEL = "draft with `assistant_model`, `prompt_lookup_num_tokens` or `assistant_early_exit`"
 # Name: the values that ask for nothing (besides None), and what to do instead.
 _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "num_beams": ((1,), _NO_BEAMS),
@@ -131,13 +135,9 @@ _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "synced_gpus": ((False,), "tensor-parallel ranks already run in step"),
     "custom_generate": ((), "there is one loop; pass logits processors and stopping criteria to it"),
     "is_assistant": ((False,), "pass this model to ours as `assistant_model`"),
-    "assistant_tokenizer": ((), _DRAFT_MODEL),
-    "assistant_lookbehind": ((10,), _DRAFT_MODEL),
-    "target_lookbehind": ((10,), _DRAFT_MODEL),
-    "assistant_early_exit": ((), _DRAFT_MODEL),
     "assistant_ensemble_weight": ((), "for lossy acceptance, use `fsd_threshold`"),
     "use_mtp": ((False,), _DRAFT_MODEL),
-    "speculation_type": ((), _DRAFT_MODEL),
+    "speculation_type": ((), f"DFlash and DSpark are not available; {_DRAFT_MODEL}"),
 }
 
 
@@ -210,6 +210,9 @@ _INTEGERS = {
     "num_assistant_tokens": 0,
     "prompt_lookup_num_tokens": 1,
     "max_matching_ngram_size": 1,
+    "assistant_early_exit": 1,
+    "assistant_lookbehind": 1,
+    "target_lookbehind": 1,
     "bos_token_id": 0,
     "pad_token_id": -math.inf,
 }
@@ -255,13 +258,17 @@ def _validate(options: Options) -> None:
 def _check_draft_options(options: Options, given: Mapping[str, Any], has_model: bool) -> None:
     """Refuse those that the call's drafter, if it has one, cannot act on."""
     looks_up = options.prompt_lookup_num_tokens is not None
-    if looks_up and has_model:
-        raise ValueError(
-            "`prompt_lookup_num_tokens` and a draft model are two drafters. For lookup, leave out `assistant_model`, "
-            "or compile without `draft_model`."
-        )
+    exits = options.assistant_early_exit is not None
+    chosen = {"`prompt_lookup_num_tokens`": looks_up, "`assistant_early_exit`": exits, "a draft model": has_model}
+    if sum(chosen.values()) > 1:
+        first, second, *_ = (name for name, is_chosen in chosen.items() if is_chosen)
+        cure = " To use the first, leave out `assistant_model` or `drafter`, or compile without `draft_model`."
+        raise ValueError(f"{first} and {second} are two drafters. Choose one.{cure * has_model}")
+    has_model |= exits
     needs = {} if looks_up else {"max_matching_ngram_size": "`prompt_lookup_num_tokens`"}
     if not has_model:
+        names = ["assistant_lookbehind", "target_lookbehind", "assistant_prune_lm_head"]
+        needs |= dict.fromkeys(names, "an `assistant_model` with its `assistant_tokenizer`")
         names = ["fsd_threshold", "fsd_div_type", "num_assistant_tokens", "assistant_confidence_threshold"]
         names += [] if looks_up else ["num_assistant_tokens_schedule", "block_verification"]
         needs |= dict.fromkeys(names, "a draft model: pass `assistant_model`, or compile with `draft_model`")

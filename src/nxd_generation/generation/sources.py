@@ -16,7 +16,7 @@ from ..config import CONFIG_FILE, DTYPES, NxDNeuronConfig, read_json
 from ..graphs.blueprint import DRAFT_FOLDER, Blueprint
 from ..messages import logger
 from ..modeling.checkpoint import Checkpoint, ConfigOnly, FolderCheckpoint, ModelCheckpoint, read_config
-from ..modeling.families import family_of
+from ..modeling.families import check_target, text_model_config
 from ..planning import host
 from ..planning.plan import check_fit
 from . import hub, saved
@@ -46,8 +46,11 @@ class ModelSource(ABC):
                 f"`draft_model` must be a name, a folder or a transformers model; got {type(draft_model).__name__}. "
                 "Pass a compiled draft to generate() as `assistant_model`."
             )
-        if draft_model is not None and self.draft is not None:
-            check_same_tokens(self.tokenizer(), self.draft.tokenizer())
+        if draft_model is not None and self.draft and not have_same_tokens(self.tokenizer(), self.draft.tokenizer()):
+            raise ValueError(
+                "The draft has another tokenizer than the target, so it cannot be fused. Choose a draft from the same "
+                "family, or pass this one to generate() as `assistant_model`, with its `assistant_tokenizer`."
+            )
         return self
 
     @abstractmethod
@@ -59,13 +62,18 @@ class ModelSource(ABC):
     @abstractmethod
     def tokenizer(self) -> Any: ...
 
+    @abstractmethod
+    def is_model(self, model: Any) -> bool:
+        """Whether that transformers model is this one."""
+
     def compiled_folder(self, config: NxDNeuronConfig, backend: str) -> Path | None:
         """Where graphs compiled for this config and back end were saved, if anywhere."""
         return None
 
     def neuron_config(self, for_neuron: bool, **fields: Any) -> NxDNeuronConfig:
         """`fields`, over the saved shapes or else the defaults."""
-        if self.draft is not None and not (self.stored and self.stored.speculation_length):
+        is_fused = self.draft is not None or fields.get("assistant_early_exit")
+        if is_fused and not (self.stored and self.stored.speculation_length):
             fields.setdefault("speculation_length", DEFAULT_SPECULATION_LENGTH)
         if self.stored is not None:
             return NxDNeuronConfig.from_dict(self.stored.to_dict() | fields)
@@ -93,7 +101,7 @@ class ModelSource(ABC):
 class MemorySource(ModelSource):
     def __init__(self, model: PreTrainedModel, tokenizer: Any = None) -> None:
         self._model, self._tokenizer, self.origin = model, tokenizer, {}
-        self.config = copy.deepcopy(model.config)
+        self.config = text_model_config(model.config)
         self.config.dtype = model.dtype
 
     def checkpoint(self) -> Checkpoint:
@@ -104,6 +112,9 @@ class MemorySource(ModelSource):
 
     def tokenizer(self) -> Any:
         return self._tokenizer
+
+    def is_model(self, model: Any) -> bool:
+        return model is self._model
 
 
 class FolderSource(ModelSource):
@@ -121,7 +132,7 @@ class FolderSource(ModelSource):
                 self.draft = FolderSource(self._folder / DRAFT_FOLDER)
         elif (self._folder / CONFIG_FILE).exists():
             self._follow_optimum_export()
-        self.config = config or read_config(self._folder)
+        self.config = text_model_config(config) if config else read_config(self._folder)
 
     def _follow_optimum_export(self) -> None:
         """optimum-neuron's folder has the shapes and names the checkpoint, whose weights it does not hold."""
@@ -159,7 +170,14 @@ class FolderSource(ModelSource):
         return hub.read_defaults(self._folder, self.config)
 
     def tokenizer(self) -> Any:
+        return self._tokenizer
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
         return hub.read_tokenizer(self._folder)
+
+    def is_model(self, model: Any) -> bool:
+        return getattr(model, "name_or_path", None) == str(self._model_id)
 
     def compiled_folder(self, config: NxDNeuronConfig, backend: str) -> Path | None:
         if self._manifest is None:
@@ -175,7 +193,8 @@ class FolderSource(ModelSource):
 
 
 def default_config(config: PretrainedConfig, for_neuron: bool, fields: dict[str, Any]) -> NxDNeuronConfig:
-    family_of(config)
+    config = text_model_config(config)
+    check_target(config)
     defaults = {
         "sequence_length": min(config.max_position_embeddings, DEFAULT_MAX_LENGTH),
         "torch_dtype": config.dtype if config.dtype in DTYPES.values() else torch.float32,
@@ -203,11 +222,10 @@ def _local_tokenizer(name: str) -> Any:
         return None
 
 
-def check_same_tokens(tokenizer: Any, draft_tokenizer: Any) -> None:
-    """Raise if two known tokenizers disagree on a spread of ids. Either may have tokens added at its end."""
+def have_same_tokens(tokenizer: Any, draft_tokenizer: Any) -> bool:
+    """False if two known tokenizers disagree on a spread of ids. Either may have tokens added at its end."""
     if tokenizer is None or draft_tokenizer is None:
-        return
+        return True
     shared = min(tokenizer.vocab_size, draft_tokenizer.vocab_size)
     ids = list(range(shared // 10, shared - shared // 10, max(shared // 200, 1)))
-    if tokenizer.convert_ids_to_tokens(ids) != draft_tokenizer.convert_ids_to_tokens(ids):
-        raise ValueError("The draft has another tokenizer than the target. Choose a draft from the same family.")
+    return tokenizer.convert_ids_to_tokens(ids) == draft_tokenizer.convert_ids_to_tokens(ids)

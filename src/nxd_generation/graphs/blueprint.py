@@ -1,6 +1,6 @@
 """All that a back end needs to build a model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +10,8 @@ from ..config import NxDNeuronConfig, dtype_name
 from ..messages import logger
 from ..modeling.checkpoint import Checkpoint, KeptOpen
 from ..modeling.decoder import Decoder
-from ..modeling.families import check_model, family_of
+from ..modeling.families import check_model, family_of, is_predictor
+from ..modeling.predictor import Predictor, check_predictor
 from ..modeling.sharding import Source
 from ..ops import Ops
 from .shapes import Buckets, GraphShape, few_buckets, plan_graphs
@@ -30,6 +31,29 @@ class Blueprint:
             family_of(self.draft.config)
             if not self.config.speculation_length:
                 raise ValueError("`draft_model` needs a `speculation_length` in the config, such as 5.")
+            if self.config.assistant_early_exit:
+                raise ValueError("`draft_model` and `assistant_early_exit` are two drafters. Compile with one of them.")
+            if self.predicts:
+                check_predictor(self.draft.config, self.checkpoint.config)
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether one graph drafts and verifies."""
+        return self.draft is not None or self.config.assistant_early_exit is not None
+
+    @property
+    def predicts(self) -> bool:
+        """Whether the draft is a multi-token predictor, which has no cache of its own."""
+        return self.draft is not None and is_predictor(self.draft.config)
+
+    def decoders(self, ops: Ops, rank: int, dtype: torch.dtype) -> dict[str, Decoder]:
+        """One rank's, without weights, under the names in `checkpoints`."""
+        target = Decoder(self.checkpoint, self.config, ops, rank, dtype)
+        if self.draft is None:
+            return {"target": target}
+        if self.predicts:
+            return {"target": target, "draft": Predictor(self.draft, self.config, target)}
+        return {"target": target, "draft": Decoder(self.draft, self.config, ops, rank, dtype, target.vocab_size)}
 
     @property
     def checkpoints(self) -> dict[str, Checkpoint]:
@@ -39,25 +63,26 @@ class Blueprint:
     @property
     def has_sampler(self) -> bool:
         """A fused draft always picks its tokens in the graph."""
-        return self.config.on_device_sampling or self.draft is not None
+        return self.config.on_device_sampling or self.is_fused
 
     def plan_graphs(self, defaults: Callable[[NxDNeuronConfig], Buckets] = few_buckets) -> list[GraphShape]:
-        return plan_graphs(self.config, defaults(self.config), is_fused=self.draft is not None)
+        has_draft_cache = self.draft is not None and not self.predicts
+        return plan_graphs(self.config, defaults(self.config), self.is_fused, has_draft_cache)
 
     def kept_open(self) -> "Blueprint":
         return Blueprint(KeptOpen(self.checkpoint), self.config, self.draft and KeptOpen(self.draft))
 
-    def _tensors(self, checkpoint: Checkpoint) -> list[Source]:
-        """Every tensor that a decoder takes from its checkpoint, whole."""
-        decoder = Decoder(checkpoint, self.config, Ops(), 0, self.config.torch_dtype)
-        return list({source.name: Source(source.name, source.shape) for _, _, source in decoder.sources()}.values())
+    def _contents(self) -> Iterator[tuple[Checkpoint, Decoder, list[Source]]]:
+        """Every tensor that each decoder takes from its checkpoint, whole."""
+        for name, decoder in self.decoders(Ops(), 0, self.config.torch_dtype).items():
+            whole = {source.name: Source(source.name, source.shape) for _, _, source in decoder.sources()}
+            yield self.checkpoints[name], decoder, list(whole.values())
 
     def check_weights(self) -> None:
         """Raise now, not after compiling, if a weight is missing or has the wrong shape."""
-        for checkpoint in self.checkpoints.values():
-            sources = self._tensors(checkpoint)
+        for checkpoint, decoder, sources in self._contents():
             stored = {source.read(checkpoint).dtype for source in sources}
-            checkpoint.check_all_used([source.name for source in sources])
+            checkpoint.check_all_used([source.name for source in sources] + decoder.idle_weights)
             is_rounded = self.config.torch_dtype != torch.float32 and stored != {self.config.torch_dtype}
             if is_rounded and checkpoint is self.checkpoint:
                 logger.warning(
@@ -67,8 +92,8 @@ class Blueprint:
                 )
 
     def save(self, folder: Path) -> None:
-        for checkpoint, place in self._places(folder):
-            checkpoint.save(place, [source.name for source in self._tensors(checkpoint)], self.config.torch_dtype)
+        for (checkpoint, _, sources), (_, place) in zip(self._contents(), self._places(folder), strict=True):
+            checkpoint.save(place, [source.name for source in sources], self.config.torch_dtype)
         self.config.save_pretrained(folder)
 
     def rewritten(self, folder: Path) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,13 +10,13 @@ from torch import Tensor, nn
 
 from ..modeling.attention import cache_length
 from ..modeling.decoder import Decoder
-from ..modeling.layers import frozen
+from ..modeling.layers import frozen, stored_type
 from ..ops import Ops, Placement, at_least, fill
 from ..sampling.acceptance import is_offered
 from ..sampling.choose import Chooser, Drafts
 from ..sampling.params import Settings
 from .blueprint import Blueprint
-from .fused import draft_in_graph
+from .fused import Stepper, by_draft_model, by_early_exit, by_predictor, draft_in_graph
 from .inputs import place
 from .shapes import GraphShape
 
@@ -26,15 +27,22 @@ class Graphs(nn.Module):
     Set `shape` before each call: all graphs share one signature, as Neuron requires.
     """
 
+    target: Decoder
+    draft: Any
     history: Tensor
+    hidden: Tensor
     shape: GraphShape
 
     def __init__(self, blueprint: Blueprint, ops: Ops, dtype: torch.dtype, rank: int = 0) -> None:
         super().__init__()
-        self.config, self.ops = blueprint.config, ops
-        self.target = Decoder(blueprint.checkpoint, self.config, ops, rank, dtype)
-        if blueprint.draft is not None:
-            self.draft = Decoder(blueprint.draft, self.config, ops, rank, dtype, self.target.vocab_size)
+        self.config, self.ops, self.predicts = blueprint.config, ops, blueprint.predicts
+        for name, decoder in blueprint.decoders(ops, rank, dtype).items():
+            self.add_module(name, decoder)
+        if self.predicts:
+            # The target's latest hidden states by position, in a ring with a spare place. Which of a round's is the
+            # last accepted one may be settled on the host.
+            ring = (self.config.batch_size, self.config.speculation_length + 1, self.target.config.hidden_size)
+            self.register_buffer("hidden", torch.empty(ring, dtype=dtype, device="meta"))
         if blueprint.has_sampler:
             # Each slot's tokens by position, so that penalties need nothing from the host.
             size = (self.config.batch_size, cache_length(self.config.sequence_length))
@@ -49,12 +57,13 @@ class Graphs(nn.Module):
     def read_weights(self, blueprint: Blueprint) -> Iterator[tuple[nn.Module, str, Tensor]]:
         """The same with each part read, and rounded to `torch_dtype`."""
         for module, name, read in self.sources(blueprint):
-            yield module, name, read().to(self.config.torch_dtype)
+            weight = read()
+            yield module, name, weight.to(stored_type(weight, self.config.torch_dtype))
 
     def weight_bytes(self) -> int:
         """Before loading: what the weights take in `torch_dtype`."""
-        stored = self.config.torch_dtype.itemsize
-        return sum(weight.numel() * stored if weight.is_meta else weight.nbytes for weight in self.parameters())
+        dtype = self.config.torch_dtype
+        return sum(w.numel() * stored_type(w, dtype).itemsize if w.is_meta else w.nbytes for w in self.parameters())
 
     def state_bytes(self) -> int:
         return sum(buffer.nbytes for buffer in self.buffers())
@@ -62,7 +71,7 @@ class Graphs(nn.Module):
     def load(self, blueprint: Blueprint) -> "Graphs":
         """Take the weights, without a copy where their type allows, and start from zeroed state."""
         for module, name, weight in self.read_weights(blueprint):
-            setattr(module, name, frozen(weight.to(self.target.dtype)))
+            setattr(module, name, frozen(weight.to(stored_type(weight, self.target.dtype))))
         return self.zero_state()
 
     def zero_state(self) -> "Graphs":
@@ -89,9 +98,10 @@ class Graphs(nn.Module):
 
         at = self._place(starts, counts, shape.width, spans[:, 0] if shape.is_prefill else None)
         last = at_least(counts - 1, 0) if shape.is_prefill else None
-        decoder = self.draft if shape.kind == "draft_prefill" else self.target
-        logits = decoder(tokens, at, None if last is None else last[:, 0])
-        if chooser is None or uniforms is None or decoder is not self.target:
+        if shape.kind == "draft_prefill":
+            return self.draft(tokens, at, None if last is None else last[:, 0])[:1]
+        logits = self._run_target(tokens, at, last)
+        if chooser is None or uniforms is None:
             return (logits,)
 
         scores = chooser.penalise(logits, self._remember(tokens, at), at.positions if last is None else starts + last)
@@ -106,17 +116,43 @@ class Graphs(nn.Module):
     ) -> tuple[Tensor, ...]:
         width = self.shape.width
         drafts, confidences = draft_in_graph(
-            self.draft, chooser, tokens, starts, counts, uniforms[:, width:], self._place, self._remember
+            self._stepper(tokens, starts, counts),
+            chooser,
+            starts,
+            counts,
+            uniforms[:, width:],
+            self._place,
+            self._remember,
         )
         assert drafts.probs is not None and drafts.logits is not None
         drafted = is_offered(drafts.tokens).float().sum(1).long()
         at = self._place(starts, torch.minimum(counts, drafted + 1), width)
         tokens = torch.cat([tokens[:, 1:], at_least(drafts.tokens[..., 0], 0).long()], 1)
-        logits = self.target(tokens, at)
+        logits = self._run_target(tokens, at)
         scores = chooser.penalise(logits, self._remember(tokens, at), at.positions)
         result = chooser.choose(logits, scores, uniforms[:, :width], drafts)
         proposed = F.pad(torch.cat([drafts.tokens, confidences], -1), (0, 0, 0, 1), value=-1)
         return logits, torch.cat([result, proposed], -1), torch.cat([drafts.probs, drafts.logits], 1)
+
+    def _stepper(self, tokens: Tensor, starts: Tensor, counts: Tensor) -> Stepper:
+        if self.config.assistant_early_exit:
+            return by_early_exit(self.target, self.config.assistant_early_exit, tokens)
+        if not self.predicts:
+            return by_draft_model(self.draft, tokens)
+        ring = self.hidden[: len(tokens)]
+        place = at_least(starts - 1, 0) % self.config.speculation_length
+        hidden = ring.gather(1, place[..., None].expand(-1, 1, ring.shape[-1]))
+        return by_predictor(self.draft, tokens, hidden, self._place(starts, counts, 1))
+
+    def _run_target(self, tokens: Tensor, at: Placement, last: Tensor | None = None) -> Tensor:
+        """The logits of tokens (batch, width), or of the column last (batch, 1)."""
+        logits, hidden = self.target(tokens, at, None if last is None else last[:, 0])
+        if self.predicts:
+            size = self.config.speculation_length
+            positions = at.write_positions if last is None else at.write_positions.gather(1, last)
+            places = fill(positions % size, positions < self.config.sequence_length, size)
+            self.hidden = self.ops.put(self.hidden, (at.slots[:, None], places), hidden)
+        return logits
 
     def _place(self, starts: Tensor, counts: Tensor, width: int, slots: Tensor | None = None) -> Placement:
         return place(slots, starts, counts, width, self.shape.context, self.config.sequence_length)

@@ -45,7 +45,9 @@ def fine_buckets(config: NxDNeuronConfig) -> Buckets:
     return Buckets((16, 32, 64, 128, 256), [size for size in powers if size >= 128], powers)
 
 
-def plan_graphs(config: NxDNeuronConfig, defaults: Buckets, is_fused: bool = False) -> list[GraphShape]:
+def plan_graphs(
+    config: NxDNeuronConfig, defaults: Buckets, is_fused: bool = False, has_draft_cache: bool = False
+) -> list[GraphShape]:
     """Every graph of a model. The first updates all state and reads every weight, as Neuron requires."""
     chunk = min(config.prefill_chunk_size or max(defaults.prefill), config.max_context_length or config.sequence_length)
     widths = config.prefill_buckets or _up_to(defaults.prefill, chunk)
@@ -62,7 +64,10 @@ def plan_graphs(config: NxDNeuronConfig, defaults: Buckets, is_fused: bool = Fal
         # A narrow graph serves short prompts and the tails of long ones, so two contexts are enough.
         chosen = roomy if width == widths[-1] else sorted({roomy[0], roomy[-1]})
         graphs += [GraphShape("prefill", 1, width, context) for context in chosen]
-    if is_fused:
+    if config.assistant_early_exit:
+        # It is chosen call by call, so other drafters need a graph too. One context keeps the count down.
+        graphs += [GraphShape("verify", batch, k, contexts[-1]) for batch in batches]
+    if has_draft_cache:
         narrowest = widths[: defaults.draft_prefill or None]
         graphs += [GraphShape("draft_prefill", 1, width, contexts[-1]) for width in narrowest]
     return graphs

@@ -25,6 +25,7 @@ class Call:
 
     placement: Placement | None = None
     last: Tensor | None = None  # (batch,), the only column whose logits are wanted
+    hidden: Tensor | None = None  # what the head was given
 
 
 class CachedAttention(nn.Module):
@@ -45,6 +46,19 @@ class CachedAttention(nn.Module):
         assert at is not None
         self.keys, self.values = self.ops.write_cache(self.keys, self.values, key, value, at)
         return self.ops.attention(query, self.keys, self.values, at, scale, self.window)
+
+
+class SharedAttention(nn.Module):
+    """A layer with no keys and values of its own, which reads those of `owner`."""
+
+    def __init__(self, owner: CachedAttention, call: Call, window: int) -> None:
+        super().__init__()
+        self._owner, self.call, self.window = (owner,), call, window  # in a tuple, so that the state keeps one name
+
+    def forward(self, query: Tensor, key: Any, value: Any, scale: float) -> Tensor:
+        (owner,), at = self._owner, self.call.placement
+        assert at is not None
+        return owner.ops.attention(query, owner.keys, owner.values, at, scale, self.window)
 
 
 def _attend(

@@ -5,8 +5,9 @@ import functools
 import json
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -14,10 +15,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import AutoConfig, PretrainedConfig, PreTrainedModel
 
-from ..compat import config_values
+from ..compat import check_release, config_values
 from ..config import read_json
 from ..messages import logger
-from .families import family_of
+from .families import family_of, text_model_config
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -26,6 +27,7 @@ SHARD_BYTES = 2 * 2**30
 
 # Some checkpoints, GPT-2's among them, were saved from the model without its head.
 _BASE_PREFIXES = ("model.", "transformer.")
+_TEXT_MODEL = "model.language_model."  # in a checkpoint that also sees and hears
 # Constants that older checkpoints hold, and a tied head.
 _NOT_WEIGHTS = (".inv_freq", ".attn.bias", ".attn.masked_bias", HEAD)
 
@@ -35,6 +37,7 @@ class Checkpoint(ABC):
 
     config: PretrainedConfig
     is_tied: bool  # the head shares the embedding's weight
+    head_size: int | None = None  # if the head scores only some of the tokens
 
     @abstractmethod
     def read(self, name: str) -> Tensor:
@@ -67,7 +70,8 @@ class Checkpoint(ABC):
             if sum(tensor.nbytes for tensor in tensors.values()) >= SHARD_BYTES:
                 yield tensors
                 tensors = {}
-            tensors[name] = self.read(name).to("cpu", dtype).contiguous()
+            tensor = self.read(name)
+            tensors[name] = tensor.to("cpu", dtype if tensor.is_floating_point() else tensor.dtype).contiguous()
         yield tensors
 
 
@@ -92,14 +96,25 @@ class KeptOpen(Checkpoint):
         return self._read(name)
 
 
+class PrunedHead(Checkpoint):
+    """The same model, with a head that scores only `tokens` (n,)."""
+
+    def __init__(self, checkpoint: Checkpoint, tokens: Tensor) -> None:
+        self.config, self.is_tied, self.head_size = checkpoint.config, False, len(tokens)
+        self._whole, self._tokens = checkpoint, tokens
+
+    def read(self, name: str) -> Tensor:
+        return self._whole.read(name)[self._tokens] if name == HEAD else self._whole.read(name)
+
+
 class ModelCheckpoint(Checkpoint):
     def __init__(self, model: PreTrainedModel) -> None:
-        self.config = copy.deepcopy(model.config)
+        self.config = text_model_config(model.config)
         head = model.get_output_embeddings()
         if head is None:
             raise ValueError(f"{type(model).__name__} has no language-model head; load it with AutoModelForCausalLM.")
         self.is_tied = head.weight is model.get_input_embeddings().weight
-        self._tensors = model.state_dict()
+        self._tensors = {name: tensor for name, _, tensor in _text_model(model.state_dict())}
         self._versions = {name: _version(tensor) for name, tensor in self._tensors.items()}
 
     def check_all_used(self, used: Collection[str]) -> None:
@@ -117,7 +132,7 @@ class ModelCheckpoint(Checkpoint):
 class FolderCheckpoint(Checkpoint):
     def __init__(self, folder: Path, config: PretrainedConfig | None = None) -> None:
         self.folder = folder.resolve()
-        self.config = copy.deepcopy(config) if config is not None else read_config(folder)
+        self.config = text_model_config(config) if config is not None else read_config(folder)
         self._list_tensors()
         # A stored head that differs from the embedding outranks the config, as in transformers 5.
         embedding = f"{family_of(self.config).embedding}.weight"
@@ -137,19 +152,20 @@ class FolderCheckpoint(Checkpoint):
 
     def _list_tensors(self) -> None:
         self._stamps = {path: _stamp(path) for path in weight_files(self.folder)}
-        self._paths: dict[str, Path] = {}
+        paths: dict[str, Path] = {}
         for path in self._stamps:
             try:
                 with safe_open(path, "pt") as file:
-                    self._paths |= dict.fromkeys(file.keys(), path)
+                    paths |= dict.fromkeys(file.keys(), path)
             except SafetensorError as error:
                 raise ValueError(f"{path} is damaged ({error}). Download or export the model again.") from None
+        self._paths = {name: (key, path) for name, key, path in _text_model(paths)}
 
     def read(self, name: str) -> Tensor:
         stored = next((key for key in _spellings(name) if key in self._paths), None)
         if stored is None:
             raise ValueError(f"The checkpoint in {self.folder} has no weight `{name}`; is it a causal language model?")
-        path = self._paths[stored]
+        stored, path = self._paths[stored]
         if not path.exists() or _stamp(path) != self._stamps[path]:
             raise FileNotFoundError(f"{path} has moved or changed since the model was opened. Load the model again.")
         # One map per tensor: its pages leave the process with it, so loading never holds the model twice.
@@ -162,11 +178,12 @@ def read_config(folder: Path) -> PretrainedConfig:
     if not path.is_file():
         raise FileNotFoundError(f"{folder} holds no config.json, so it is neither a checkpoint nor a saved model.")
     values = read_json(path)
+    check_release(values.get("model_type"))
     try:
         config = AutoConfig.for_model(**config_values(values))
     except Exception as error:  # transformers' validators raise types of their own
         raise ValueError(f"{path} (architecture `{values.get('model_type')}`) cannot be read: {error!s:.200}") from None
-    return config
+    return text_model_config(config)
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -181,6 +198,13 @@ def weight_files(folder: Path) -> list[Path]:
     if not isinstance(weight_map, dict):
         raise ValueError(f"{folder / INDEX_FILE} has no `weight_map`. Download or export the model again.")
     return [folder / name for name in sorted(set(weight_map.values()))]
+
+
+def _text_model(stored: Mapping[str, Any]) -> list[tuple[str, str, Any]]:
+    """Each of the text model's entries: its name in a model of text alone, its key, and its value."""
+    if any(key.startswith(_TEXT_MODEL) for key in stored):
+        stored = {key: value for key, value in stored.items() if key.startswith((_TEXT_MODEL, HEAD))}
+    return [(key.replace(_TEXT_MODEL, "model."), key, value) for key, value in stored.items()]
 
 
 def _unused(stored: Iterable[str], used: Collection[str]) -> str:

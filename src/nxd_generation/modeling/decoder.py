@@ -1,5 +1,6 @@
 """The adaptation pass: one rank's copy of a transformers model, with static shapes and no weights yet."""
 
+import contextlib
 import copy
 from collections.abc import Iterator
 from typing import Any
@@ -11,11 +12,13 @@ from transformers import AutoModelForCausalLM
 from ..config import NxDNeuronConfig
 from ..ops import MASKED, Ops, Placement, constant, fill
 from ..sampling.vocabulary import Vocabulary
-from .attention import IMPLEMENTATION, CachedAttention, Call, cache_length
+from .attention import IMPLEMENTATION, CachedAttention, Call, SharedAttention, cache_length
 from .checkpoint import Checkpoint
 from .families import family_of
 from .layers import Embedding, FusedProjection, Linear, Rotary, frozen
 from .sharding import Part, Source, split, split_heads
+
+PLAIN_CALL = {"use_cache": False, "output_attentions": False, "output_hidden_states": False, "return_dict": True}
 
 
 class Head(nn.Module):
@@ -30,6 +33,7 @@ class Head(nn.Module):
     def forward(self, hidden: Tensor) -> Tensor:
         if self.call.last is not None:
             hidden = hidden.gather(1, self.call.last[:, None, None].expand(-1, 1, hidden.shape[-1]))
+        self.call.hidden = hidden
         return self.ops.linear(hidden, self._table[0].weight, self.out_features)
 
 
@@ -47,19 +51,23 @@ class Decoder(nn.Module):
     ) -> None:
         super().__init__()
         self.ops, self.rank, self.dtype, self.call = ops, rank, dtype, Call()
-        self.config = config = copy.deepcopy(checkpoint.config)
+        whole = copy.deepcopy(checkpoint.config)
+        self.config = config = whole.get_text_config()
         self.family, self.vocab_size = family_of(config), vocab_size or config.vocab_size
         with torch.device("meta"):
-            self.model = AutoModelForCausalLM.from_config(config, attn_implementation=IMPLEMENTATION).eval()
-        self._adapt_vocabulary(checkpoint.is_tied)
+            self.model = AutoModelForCausalLM.from_config(whole, attn_implementation=IMPLEMENTATION).eval()
+        self.caches: dict[str | None, CachedAttention] = {}  # by type of layer, the last that has one
+        self.idle_weights: list[str] = []  # checkpoints may hold them
+        self._adapt_vocabulary(checkpoint)
         self._adapt_positions()
         for index in range(config.num_hidden_layers):
             self._adapt_layer(index, shapes)
+        self._adapt_the_rest()
 
     def _replace(self, name: str, layer: type[Linear] | type[Embedding], **parts: Any) -> None:
         self.model.set_submodule(name, layer(self.ops, name, self.model.get_submodule(name), **parts))
 
-    def _adapt_vocabulary(self, is_tied: bool) -> None:
+    def _adapt_vocabulary(self, checkpoint: Checkpoint) -> None:
         self.real_tokens = min(self.vocab_size, self.config.vocab_size)
         rows = split(self.vocab_size, self.ops.degree, self.rank).within(self.real_tokens)
         self.vocab_width = rows.size
@@ -67,8 +75,15 @@ class Decoder(nn.Module):
         self.vocab_offset = frozen(torch.tensor([self.rank * rows.size]).float()) if self.ops.degree > 1 else None
         self._replace(self.family.embedding, Embedding, rows=rows)
         embedding = self.model.get_submodule(self.family.embedding)
-        table = embedding if is_tied else Embedding(self.ops, "lm_head", self.model.lm_head, rows)
-        self.model.lm_head = Head(self.ops, self.call, table, is_tied)
+        head: Any = self.model.lm_head
+        if checkpoint.head_size:
+            head = nn.Linear(head.in_features, checkpoint.head_size, device="meta")
+        head_rows = None if checkpoint.head_size else rows
+        table = embedding if checkpoint.is_tied else Embedding(self.ops, "lm_head", head, head_rows)
+        self.model.lm_head = Head(self.ops, self.call, table, checkpoint.is_tied)
+        self.per_layer_table = getattr(self.config, "hidden_size_per_layer_input", 0) and self.family.per_layer_table
+        if self.per_layer_table:
+            self._replace(self.per_layer_table, Embedding, rows=rows)
 
     def _adapt_positions(self) -> None:
         if self.family.position_table:
@@ -83,7 +98,7 @@ class Decoder(nn.Module):
         for name, _ in list(attention.named_buffers()):  # GPT-2's own masks, which would pass for state
             setattr(attention, name, None)
         heads = self.config.num_attention_heads
-        kv_heads = getattr(self.config, "num_key_value_heads", None) or heads
+        kv_heads = heads // getattr(attention, "num_key_value_groups", 1)
         own_heads, own_kv_heads = split_heads(heads, kv_heads, self.ops.degree, self.rank)
         self.heads, dim = own_heads.size, attention.head_dim
         queries, keys = own_heads.times(dim), own_kv_heads.times(dim)
@@ -93,17 +108,36 @@ class Decoder(nn.Module):
             self._unfuse(prefix + family.qkv[0], [queries, keys.shifted(heads * dim), values])
         else:
             for name, part in zip(family.qkv, (queries, keys, keys), strict=True):
-                self._replace(prefix + name, Linear, outputs=part)
+                if getattr(attention, name.rpartition(".")[2], None) is not None:
+                    self._replace(prefix + name, Linear, outputs=part)
         self._replace(prefix + family.attention_output, Linear, inputs=queries)
         shape = (shapes.batch_size, own_kv_heads.size, cache_length(shapes.sequence_length), dim)
-        window = family.window(self.config, index)
-        attention.cached_attention = CachedAttention(self.ops, self.call, shape, self.dtype, window)
+        window, layer_type = family.window(self.config, index), getattr(attention, "layer_type", None)
+        if getattr(attention, "is_kv_shared_layer", False):
+            attention.cached_attention = self._share_cache(layer_type, window)
+            self.idle_weights += [f"{prefix}self_attn.{name}.weight" for name in ("k_proj", "v_proj", "k_norm")]
+        else:
+            cache = CachedAttention(self.ops, self.call, shape, self.dtype, window)
+            attention.cached_attention = self.caches[layer_type] = cache
 
         first = self.model.get_submodule(prefix + family.mlp_inputs[0])
         inner = split(first.out_features if isinstance(first, nn.Linear) else first.nf, self.ops.degree, self.rank)
         for name in family.mlp_inputs:
             self._replace(prefix + name, Linear, outputs=inner)
         self._replace(prefix + family.mlp_output, Linear, inputs=inner)
+
+    def _share_cache(self, layer_type: str | None, window: int) -> SharedAttention:
+        return SharedAttention(self.caches[layer_type], self.call, window)
+
+    def _adapt_the_rest(self) -> None:
+        """Every rank holds the other matrices whole. Buffers become parameters, since Neuron takes them for state."""
+        for path, module in list(self.model.named_modules()):
+            if isinstance(module, nn.Linear):
+                self._replace(path, Linear)
+            elif not isinstance(module, CachedAttention):
+                for name, buffer in list(module.named_buffers(recurse=False)):
+                    delattr(module, name)
+                    setattr(module, name, frozen(buffer))
 
     def _unfuse(self, name: str, parts: list[Part]) -> None:
         original = self.model.get_submodule(name)
@@ -122,27 +156,38 @@ class Decoder(nn.Module):
         offset = torch.zeros(1, dtype=torch.float32, device=device) if self.vocab_offset is None else self.vocab_offset
         return Vocabulary(self.ops, self.vocab_size, self.vocab_width, offset)
 
-    def forward(self, tokens: Tensor, at: Placement, last: Tensor | None = None) -> Tensor:
-        """Run tokens (batch, width) through the cache; gives this rank's float32 logits (batch, width, vocabulary).
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self.model.get_submodule(self.family.embedding)(tokens, self.vocabulary(tokens.device))
 
-        With last (batch,), only that column is scored.
+    @contextlib.contextmanager
+    def first_layers(self, count: int) -> Iterator[None]:
+        """Leave out the later layers. The model is this decoder's own copy, so nobody else sees that."""
+        layers = self.model.get_submodule(self.family.layers)
+        self.model.set_submodule(self.family.layers, layers[:count])
+        try:
+            yield
+        finally:
+            self.model.set_submodule(self.family.layers, layers)
+
+    def forward(self, tokens: Tensor, at: Placement, last: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Run tokens (batch, width) through the cache. With last (batch,), only that column is scored.
+
+        Gives this rank's float32 logits (batch, width, vocabulary), and the hidden states that they come from.
         """
-        vocabulary = self.vocabulary(tokens.device)
         # Given ids, GPT-2 would read their values to warn about padding.
-        embeds = self.model.get_submodule(self.family.embedding)(tokens, vocabulary)
+        inputs = {"inputs_embeds": self.embed(tokens), "position_ids": at.positions}
+        if self.per_layer_table:
+            vectors = self.model.get_submodule(self.per_layer_table)(tokens, self.vocabulary(tokens.device))
+            inputs["per_layer_inputs"] = vectors.reshape(*tokens.shape, self.config.num_hidden_layers, -1)
         self.call.placement, self.call.last = at, last
         try:
-            output = self.model(
-                inputs_embeds=embeds,
-                position_ids=at.positions,
-                use_cache=False,
-                output_attentions=False,
-                output_hidden_states=False,
-                return_dict=True,
-            )
+            logits, hidden = self.model(**inputs, **PLAIN_CALL).logits, self.call.hidden
         finally:
-            self.call.placement = self.call.last = None
-        logits = output.logits.float()
-        if self.vocab_width * self.ops.degree > self.real_tokens:
-            logits = fill(logits, vocabulary.ids < constant(self.real_tokens, logits), MASKED)
-        return logits
+            self.call.placement = self.call.last = self.call.hidden = None
+        assert hidden is not None
+        return self._mask_padding(logits.float()), hidden
+
+    def _mask_padding(self, logits: Tensor) -> Tensor:
+        if self.vocab_width * self.ops.degree == self.real_tokens:
+            return logits
+        return fill(logits, self.vocabulary(logits.device).ids < constant(self.real_tokens, logits), MASKED)

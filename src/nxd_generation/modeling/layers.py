@@ -17,6 +17,13 @@ def frozen(tensor: Tensor) -> nn.Parameter:
     return nn.Parameter(tensor, requires_grad=False)
 
 
+def stored_type(weight: Tensor, dtype: torch.dtype) -> torch.dtype:
+    """What `weight` becomes in a model of `dtype`. Neuron has no 64-bit integers."""
+    if weight.is_floating_point():
+        return dtype
+    return torch.int32 if weight.dtype == torch.int64 else weight.dtype
+
+
 def _placeholder(*shape: int) -> nn.Parameter:
     return frozen(torch.empty(shape, device="meta"))
 
@@ -68,14 +75,17 @@ class Embedding(nn.Module):
         total, width = original.weight.shape
         self.weight = _placeholder(rows.size if rows else total, width)
         self.sources = {"weight": Source(f"{name}.weight", (total, width), rows)}
+        self.scale = getattr(original, "scalar_embed_scale", 1)
 
     def forward(self, ids: Tensor, vocabulary: Vocabulary | None = None) -> Tensor:
         """ids: (batch, width). A table that is split needs the `vocabulary` to find its rows."""
         if vocabulary is None or self.ops.degree == 1:
-            return self.ops.embedding(ids, self.weight)
-        rows, here = vocabulary.localise(ids.float())
-        vectors = self.ops.embedding(rows, self.weight)
-        return self.ops.all_reduce(fill(vectors.float(), here[..., None])).to(vectors.dtype)
+            vectors = self.ops.embedding(ids, self.weight)
+        else:
+            rows, here = vocabulary.localise(ids.float())
+            vectors = self.ops.embedding(rows, self.weight)
+            vectors = self.ops.all_reduce(fill(vectors.float(), here[..., None])).to(vectors.dtype)
+        return vectors if self.scale == 1 else vectors * self.scale
 
 
 class Rotary(nn.Module):
@@ -85,10 +95,13 @@ class Rotary(nn.Module):
         super().__init__()
         with torch.device("cpu"):
             computed = type(original)(config=config)
-        self.frequencies = frozen(computed.inv_freq.float())
-        self.scale = float(computed.attention_scaling)
+        prefixes = [name.removesuffix("inv_freq") for name, _ in computed.named_buffers() if "original" not in name]
+        self.scales = {prefix: float(getattr(computed, f"{prefix}attention_scaling")) for prefix in prefixes}
+        for prefix in prefixes:
+            setattr(self, f"{prefix}frequencies", frozen(getattr(computed, f"{prefix}inv_freq").float()))
 
-    def forward(self, x: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
-        angles = position_ids[..., None].float() * self.frequencies
+    def forward(self, x: Tensor, position_ids: Tensor, layer_type: str | None = None) -> tuple[Tensor, Tensor]:
+        prefix = f"{layer_type}_" if layer_type else ""
+        angles, scale = position_ids[..., None].float() * getattr(self, f"{prefix}frequencies"), self.scales[prefix]
         angles = torch.cat([angles, angles], -1)
-        return (angles.cos() * self.scale).to(x.dtype), (angles.sin() * self.scale).to(x.dtype)
+        return (angles.cos() * scale).to(x.dtype), (angles.sin() * scale).to(x.dtype)

@@ -16,7 +16,7 @@ class Draft:
     """Guessed tokens. Without `probs`, each is verified as if it had been the only one possible."""
 
     tokens: list[int] = field(default_factory=list)
-    confidences: list[float] = field(default_factory=list)
+    confidences: list[float] = field(default_factory=list)  # internal: they tune the confidence threshold
     probs: list[Tensor] = field(default_factory=list)  # each (vocabulary,), which the token was drawn from
     logits: list[Tensor] = field(default_factory=list)  # each (vocabulary,), for fuzzy acceptance
 
@@ -33,6 +33,7 @@ class Row:
     max_drafts: int = 0
     min_confidence: float = 0.0  # a draft ends after a token less likely than this
     draft: Draft = field(default_factory=Draft)
+    drafts_in_graph: bool = False  # then the runner fills in `draft`
 
 
 @dataclass

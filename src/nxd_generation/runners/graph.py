@@ -66,7 +66,7 @@ class GraphRunner(Runner):
     def decode(self, rows: Sequence[Row], stats: Stats) -> list[Outcome]:
         counts = [1 + len(row.draft.tokens) for row in rows]
         kind = "verify" if max(counts) > 1 else "decode"
-        if kind == "decode" and self.backend.blueprint.draft is not None and any(row.max_drafts for row in rows):
+        if any(row.drafts_in_graph for row in rows):
             kind, counts = "fused", [1 + row.max_drafts for row in rows]
         slots = [row.slot for row in rows]
         context = max(row.start + count for row, count in zip(rows, counts, strict=True))

@@ -101,10 +101,11 @@ class Chooser:
         accepted, weights = accept_sampled(probs, q, drafts.tokens, uniforms[:, 1:], by_block, waived, self.vocabulary)
         return _emit(drafts.tokens, accepted, draw(weights, uniforms[:, :1], self.vocabulary))
 
-    def propose(self, scores: Tensor, uniform: Tensor) -> Tensor:
+    def propose(self, scores: Tensor, uniform: Tensor | None) -> Tensor:
         """One step of a draft: its token, that token's probability, and the distribution; (batch, 1, 2 + vocabulary).
 
         A nucleus that overflows is just cut short. Any draft distribution is lossless, if it is the one reported.
+        So without a `uniform`, when even a sampled row takes the best token, it is one-hot.
         """
         best = self.vocabulary.argmax(scores)
         confidence = self.ops.only_if(
@@ -112,6 +113,8 @@ class Chooser:
             lambda: self.vocabulary.pick(self.vocabulary.log_softmax(scores), best).exp(),
             zeros(best.shape, best),
         )
+        if uniform is None:
+            return torch.cat([best, confidence, (self.vocabulary.ids == best).float()], -1)
         greedy = torch.cat([best, confidence, zeros(scores.shape, scores)], -1)
 
         def sample() -> Tensor:

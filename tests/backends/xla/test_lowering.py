@@ -7,7 +7,7 @@ from nxd_generation.backends.xla.rules import apply_rules
 from nxd_generation.graphs.blueprint import Blueprint
 from nxd_generation.modeling.checkpoint import ModelCheckpoint
 from tests.backends.parity import SHAPES
-from tests.tiny import FAMILIES, neuron_config, tiny_model
+from tests.tiny import each_family, neuron_config, tiny_model
 
 pytestmark = pytest.mark.xla
 
@@ -22,7 +22,7 @@ def lowered(family, draft=None, **fields):
 
 @pytest.mark.parametrize("degree", [1, 2])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", each_family())
 def test_every_graph_is_neuron_shaped(family, dtype, degree):
     for shape, hlo in lowered(family, torch_dtype=dtype, tp_degree=degree).items():
         assert [str(finding) for finding in apply_rules(parse_hlo(hlo))] == [], shape.name

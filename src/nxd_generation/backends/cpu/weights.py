@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...graphs.blueprint import Blueprint
 from ...graphs.module import Graphs
-from ...modeling.layers import Embedding, Linear, frozen
+from ...modeling.layers import Embedding, Linear, frozen, stored_type
 
 
 def pack(weight: Tensor, out: Tensor) -> Tensor:
@@ -36,7 +36,7 @@ def load_packed(graphs: Graphs, blueprint: Blueprint, panel: int) -> None:
             setattr(module, name, frozen(pack(weight, free[: shape.numel()].view(shape))))
             free = free[shape.numel() :]
         else:
-            setattr(module, name, frozen(weight.to(torch.float32, copy=True)))
+            setattr(module, name, frozen(weight.to(stored_type(weight, torch.float32), copy=True)))
 
 
 def _allocate(numel: int, dtype: torch.dtype) -> Tensor:

@@ -23,7 +23,15 @@ GRAPHS_FILE, IDENTITY_FILE = "graphs.nxd", "graphs.json"
 _PACKAGE = Path(__file__).parents[2]
 _GRAPH_SOURCES = ("compat.py", "ops.py", "sampling/*.py", "modeling/*.py", "graphs/*.py", "backends/neuron/tracing.py")
 _NOT_IN_THE_GRAPHS = {"architectures", "dtype", "torch_dtype", "transformers_version", "tie_word_embeddings"}
-_SHAPING_FIELDS = ("batch_size", "sequence_length", "tp_degree", "torch_dtype", "max_topk", "on_device_sampling")
+_SHAPING_FIELDS = (
+    "batch_size",
+    "sequence_length",
+    "tp_degree",
+    "torch_dtype",
+    "max_topk",
+    "on_device_sampling",
+    "assistant_early_exit",
+)
 
 
 def _digest(value: Any) -> str:

@@ -13,7 +13,7 @@ from ...graphs.inputs import GraphInputs
 from ...graphs.module import Graphs
 from ...graphs.shapes import GraphShape
 from ...messages import progress
-from ...modeling.layers import frozen
+from ...modeling.layers import frozen, stored_type
 from ...ops import Ops
 
 
@@ -91,7 +91,8 @@ def compile_graphs(
         graphs = TracedGraphs(blueprint, NeuronOps(degree), config.torch_dtype)
         graphs.min_outputs = min_outputs
         for module, name, _ in graphs.sources(blueprint):
-            setattr(module, name, frozen(torch.zeros(getattr(module, name).shape, dtype=config.torch_dtype)))
+            weight = getattr(module, name)
+            setattr(module, name, frozen(torch.zeros(weight.shape, dtype=stored_type(weight, config.torch_dtype))))
         builder = nxd.ModelBuilder(graphs.zero_state())
         for shape in progress(shapes, "Tracing graphs"):
             graphs.shape = shape

@@ -9,7 +9,7 @@ from ...graphs.blueprint import Blueprint
 from ...graphs.inputs import GraphInputs
 from ...graphs.module import Graphs
 from ...graphs.shapes import GraphShape
-from ...modeling.layers import frozen
+from ...modeling.layers import frozen, stored_type
 from ...ops import Ops
 from .runtime import XLAC, assign, call, device, tracing
 
@@ -50,7 +50,8 @@ def placeholder(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 def use_placeholders(module: nn.Module, dtype: torch.dtype | None = None) -> None:
     """Replace every parameter and buffer. Parameters that are still on the meta device get `dtype`."""
     for name, parameter in list(module.named_parameters()):
-        assign(module, name, frozen(placeholder(parameter, dtype if parameter.is_meta else None)))
+        own = stored_type(parameter, dtype) if dtype and parameter.is_meta else None
+        assign(module, name, frozen(placeholder(parameter, own)))
     for name, buffer in list(module.named_buffers()):
         assign(module, name, placeholder(buffer))
 
