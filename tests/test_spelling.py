@@ -40,3 +40,10 @@ def test_tokens_are_the_tokenizers_own_without_what_it_puts_in_front():
     tokens = [token for token, _ in spelling.encode("the cat 世界".encode())]
     assert tokenizer.convert_ids_to_tokens(tokens) == ["t", "he", "▁c", "at", "▁", "世界"]
     assert (spelling.start, spelling_of(tiny_tokenizer()).start) == ([1], [])
+
+
+def test_tokens_that_the_model_lacks_are_spelt_out():
+    tokenizer, data = sentencepiece_tokenizer(), b" the<|im_end|>"
+    spelling = spelling_of(tokenizer, tokenizer.convert_tokens_to_ids("<|im_start|>"))
+    tokens = [token for token, _ in spelling.encode(data)]
+    assert max(tokens) < spelling.size and spelling.spell(tokens) == data

@@ -29,4 +29,6 @@ jobs:
         with:
           path: ~/.cache/huggingface
           key: checkpoints-${{ matrix.lane }}
+      # Ray's test runs in a network namespace, which Ubuntu otherwise keeps from ordinary users.
+      - run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
       - run: scripts/test.sh ${{ matrix.lane }}

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .config import NxDNeuronConfig
+    from .deepconf.think import deep_think
     from .drafters.base import Drafter
     from .generation.mixin import NxDGenerationMixin
     from .generation.model import NeuronModelForCausalLM
@@ -19,6 +20,7 @@ __all__ = [
     "NxDGenerationMixin",
     "NxDNeuronConfig",
     "Sampler",
+    "deep_think",
     "from_optimum",
     "prepare_sampling_params",
 ]
@@ -31,6 +33,7 @@ _MODULES = {
     "NxDGenerationMixin": ".generation.mixin",
     "NxDNeuronConfig": ".config",
     "Sampler": ".sampling.sampler",
+    "deep_think": ".deepconf.think",
     "from_optimum": ".generation.optimum",
     "prepare_sampling_params": ".sampling.sampler",
 }

@@ -78,6 +78,8 @@ class NxDNeuronConfig:
     max_topk: int = 256
     speculation_length: int = 0
     assistant_early_exit: int | None = None
+    token_masks: bool = False
+    prompt_scoring: bool = False
     output_logits: bool = False
     continuous_batching: bool = False
     padding_side: str = "right"
@@ -106,7 +108,7 @@ class NxDNeuronConfig:
             if getattr(self, name) is None or isinstance(getattr(self, name), _Followed):
                 self._set(name, _Followed(getattr(self, leader)))
         self._set("torch_dtype", parse_dtype(self.torch_dtype))
-        for name in ("on_device_sampling", "output_logits", "continuous_batching"):
+        for name in ("on_device_sampling", "output_logits", "continuous_batching", "token_masks", "prompt_scoring"):
             check_choice(name, getattr(self, name), (True, False))
         check_choice("padding_side", self.padding_side, ("left", "right"))
         check_choice("optimize_weight_layout", self.optimize_weight_layout, (None, True, False))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 # Stands for minus infinity, which would turn into a NaN and fail a run on Neuron.
 MASKED = -1e30
+ALIGNMENT = 32  # the cache comes in blocks of this many positions
 
 
 class Placement(NamedTuple):
@@ -62,6 +63,13 @@ class Ops:
     def put(self, state: Tensor, indices: tuple[Tensor, ...], values: Tensor) -> Tensor:
         """The updated state, which the caller rebinds. Neuron forbids writing in place."""
         return state.index_put(indices, values)
+
+    def copy_slot(self, state: Tensor, span: Tensor) -> Tensor:
+        """The updated state (slots, ...). span (3,) is the slot to fill, the slot to read, and how many positions.
+
+        A static graph copies all positions.
+        """
+        return self.put(state, (span[:1],), state.index_select(0, span[1:2]))
 
     def write_cache(
         self, keys: Tensor, values: Tensor, key: Tensor, value: Tensor, at: Placement
@@ -131,3 +139,10 @@ class HostOps(Ops):
 
     def only_if(self, needed: Tensor, compute: Callable[[], Tensor], otherwise: Tensor) -> Tensor:
         return compute() if needed.any() else otherwise
+
+    def copy_slot(self, state: Tensor, span: Tensor) -> Tensor:
+        slot, source, count = span.tolist()
+        if slot != source:
+            live = state.narrow(state.ndim // 2, 0, count + -count % ALIGNMENT)  # positions run along that axis
+            live[slot] = live[source]
+        return state

@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+import sys
 from typing import Any
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -18,10 +19,13 @@ def _byte_alphabet() -> dict[str, int]:
 
 
 class Spelling:
-    """`pieces` holds each id's bytes, and `ids` the reverse. A special token is spelt as its name."""
+    """`pieces` holds each id's bytes, and `ids` the reverse. A special token is spelt as its name.
 
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer, vocabulary = tokenizer, tokenizer.get_vocab()
+    It encodes with the ids below `size` only: a tokenizer may have gained tokens that its model lacks.
+    """
+
+    def __init__(self, tokenizer: Any, size: int) -> None:
+        self.tokenizer, self.size, vocabulary = tokenizer, size, tokenizer.get_vocab()
         added, alphabet = tokenizer.get_added_vocab(), _byte_alphabet()
         backend = getattr(tokenizer, "backend_tokenizer", None)
         decoder = json.dumps(json.loads(backend.to_str())["decoder"]) if backend else ""
@@ -36,7 +40,8 @@ class Spelling:
             else:
                 piece = bytes.fromhex(byte[1]) if byte else token.replace("▁", " ").encode()
             self.pieces[index] = piece
-            (fallbacks if byte else self.ids).setdefault(piece, index)
+            if index < size:
+                (fallbacks if byte else self.ids).setdefault(piece, index)
         self.ids = fallbacks | self.ids
         first = tokenizer.encode("a")[:1]
         self.start: list[int] = first if first == [tokenizer.bos_token_id] else []  # what it puts before any text
@@ -49,14 +54,16 @@ class Spelling:
         """Tokens that spell exactly `data`, each with its length. They are the tokenizer's own wherever possible."""
         tokens: list[tuple[int, int]] = []
         for run in filter(None, _NOT_TEXT.split(data.decode(errors="surrogateescape"))):
-            rest, tail = run.encode(errors="surrogateescape"), []
+            rest = run.encode(errors="surrogateescape")
+            tail: list[tuple[int, int]] = []
             end = len(rest)
             # From the end, because a tokenizer may put a space in front.
             for token in [] if _NOT_TEXT.match(run) else self.tokenizer.encode(run, add_special_tokens=False)[::-1]:
-                if not rest.endswith(self.pieces[token], 0, end):
+                piece = self.pieces[token]
+                if not rest.endswith(piece, 0, end):
                     break
-                tail.append((token, len(self.pieces[token])))
-                end -= len(self.pieces[token])
+                tail += [(token, len(piece))] if token < self.size else self.match_longest(piece)[::-1]
+                end -= len(piece)
             tokens += self.match_longest(rest[:end]) + tail[::-1]
         return tokens
 
@@ -70,11 +77,11 @@ class Spelling:
         return tokens
 
 
-def spelling_of(tokenizer: Any) -> Spelling:
-    return _spelling(tokenizer, len(tokenizer))
+def spelling_of(tokenizer: Any, size: int | None = None) -> Spelling:
+    return _spelling(tokenizer, len(tokenizer), size if size and size < len(tokenizer) else sys.maxsize)
 
 
 @functools.lru_cache(maxsize=8)
-def _spelling(tokenizer: Any, size: int) -> Spelling:
-    """`size` is part of the key, since tokens can be added."""
-    return Spelling(tokenizer)
+def _spelling(tokenizer: Any, length: int, size: int) -> Spelling:
+    """`length` is part of the key, since tokens can be added."""
+    return Spelling(tokenizer, size)

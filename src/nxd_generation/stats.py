@@ -9,6 +9,7 @@ class Stats:
 
     graph_calls: int = 0
     prefill_positions: int = 0  # padding included
+    reused_positions: int = 0  # of prompts, which some slot already held
     bytes_to_host: int = 0
     bytes_to_device: int = 0
     host_sampled_steps: int = 0

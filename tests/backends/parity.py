@@ -2,8 +2,8 @@
 
 import torch
 
-from nxd_generation.graphs.inputs import GraphInputs
 from nxd_generation.sampling.choose import Result
+from nxd_generation.sampling.constraints import pack_constraints
 from nxd_generation.sampling.params import MIN_CONFIDENCE, SamplingParams
 from tests.tiny import VOCAB, compile_model
 
@@ -19,13 +19,27 @@ ROWS = [
         logprobs=True,
         fsd_threshold=0.02,
         fsd_div_type="js",
+        confidence_measure="candidates",
     ),
-    SamplingParams(is_sampled=True, presence_penalty=0.5, frequency_penalty=0.5, prompt_length=2, logprobs=True),
+    SamplingParams(
+        is_sampled=True,
+        presence_penalty=0.5,
+        frequency_penalty=0.5,
+        prompt_length=2,
+        logprobs=True,
+        confidence_measure="top_k",
+    ),
 ]
 
 
-def busy_inputs(shape, call):
-    inputs = GraphInputs.idle(shape)
+def busy_inputs(blueprint, shape, call):
+    inputs = blueprint.idle_inputs(shape)
+    if shape.kind == "copy":
+        inputs.spans[0] = call % 3, (call + 1) % 3, shape.context
+        return inputs
+    if blueprint.takes_constraints:
+        mask = torch.randint(2**31, (VOCAB // 32 + 1,), dtype=torch.int32).numpy()
+        pack_constraints(inputs.constraints[0], {VOCAB - 1: 9.0, 2: -4.0}, mask if call % 2 else None)
     inputs.tokens[:] = torch.randint(VOCAB, inputs.tokens.shape)
     inputs.uniforms[:] = torch.rand(inputs.uniforms.shape)
     for row in range(shape.batch):
@@ -41,7 +55,7 @@ def assert_graphs_match_eager(model, backend, draft=None, **fields):
     assert ours.shapes == eager.shapes
     # State carries over, so a wrong write shows in a later call.
     for call, shape in enumerate(ours.shapes[::-1] * 3):
-        inputs = busy_inputs(shape, call).tensors(ours.blueprint.has_sampler)
+        inputs = busy_inputs(ours.blueprint, shape, call).tensors(ours.blueprint.has_sampler)
         expected = eager.run(shape, inputs)
         outputs = [ours.fetch(output, False) for output in ours.run(shape, inputs)[: len(expected)]]
         for output, wanted in zip(in_use(shape, outputs), in_use(shape, expected), strict=True):

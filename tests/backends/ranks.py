@@ -54,6 +54,10 @@ def generate(kind, degree, folder):
     results = [run(model, PROMPTS, max_new_tokens=8, **options).answers for model in models for options in calls]
     if kind == "tiny":
         results += speculate(degree)
+    for measure in ("top_k", "candidates"):
+        options = CALLS[3] | {"num_return_sequences": 3, "output_confidences": True, "confidence_measure": measure}
+        output = run(models[-1], PROMPTS[2:], max_new_tokens=3, **options)
+        results.append([output.answers, output.confidences.flatten().tolist()])
     # Without a seed, the ranks follow the first one's generator.
     torch.manual_seed(int(os.environ.get("RANK", 0)))
     return [*results, run(models[0], PROMPTS, max_new_tokens=4, do_sample=True).answers]

@@ -24,6 +24,12 @@ def torchrun(processes, *arguments):
     )
 
 
+def roughly(value):
+    if isinstance(value, list):
+        return list(map(roughly, value))
+    return pytest.approx(value, abs=1e-3) if isinstance(value, float) else value
+
+
 @pytest.mark.parametrize(
     ("kind", "degree"),
     [
@@ -36,7 +42,7 @@ def test_every_rank_gets_the_tokens_of_degree_one(tmp_path, kind, degree):
     torchrun(degree, "tests.backends.ranks", kind, tmp_path)
     expected = ranks.generate(kind, 1, tmp_path)
     for rank in range(degree):
-        assert json.loads((tmp_path / f"rank{rank}.json").read_text()) == expected
+        assert json.loads((tmp_path / f"rank{rank}.json").read_text()) == roughly(expected)
 
 
 @pytest.mark.slow

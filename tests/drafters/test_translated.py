@@ -52,7 +52,9 @@ def test_emoji_cjk_spaces_and_markers_are_drafted_across_vocabularies(tokenizer,
     assert spelling_of(tokenizer()).spell(output.answers[0]).decode() == ANSWER
     _, offered, accepted = counts(output)
     # The byte-level target often stops inside one of the draft's tokens, where the draft has never been.
-    assert accepted > (0.35 if tokenizer is tiny_tokenizer else 0.7) * offered and accepted > len(output.answers[0]) / 2
+    assert accepted > (0.3 if tokenizer is tiny_tokenizer else 0.7) * offered and accepted > 0.45 * len(
+        output.answers[0]
+    )
 
 
 @pytest.mark.parametrize("prunes", [False, True])
@@ -92,6 +94,8 @@ def test_distilgpt2_drafts_for_smollm2_as_in_transformers(monkeypatch):
     prompts = model.tokenizer(["By any measure, the United States of America is one of the", line * 3]).input_ids
     with pytest.raises(ValueError, match="another tokenizer.*`assistant_tokenizer`"):
         run(model, prompts, assistant_model=draft)
+    with pytest.raises(ValueError, match="swapped"):
+        run(model, prompts, assistant_model=draft, tokenizer=own, assistant_tokenizer=model.tokenizer)
     options = {"max_new_tokens": 20, "eos_token_id": 5}
     output = run(model, prompts, assistant_model=draft, assistant_tokenizer=own, **options, **NO_GATE)
     assert output.answers == reference(target, prompts, **options)

@@ -33,6 +33,7 @@ def test_chunks_cover_any_span_once(buckets, length, data):
 def test_given_buckets_are_completed_with_the_full_size():
     shapes = plan(sequence_length=100, batch_size=3, prefill_buckets=[10], cache_buckets=[20], batch_buckets=[1])
     assert [shape.name for shape in sorted(shapes)] == [
+        "copy_b1_w1_c100",
         *("decode_b1_w1_c20", "decode_b1_w1_c100", "decode_b3_w1_c20", "decode_b3_w1_c100"),
         *("prefill_b1_w10_c20", "prefill_b1_w10_c100"),
     ]

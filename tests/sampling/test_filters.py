@@ -13,7 +13,7 @@ from nxd_generation.sampling.vocabulary import Vocabulary
 
 def ours(logits, max_topk, **settings):
     packed = torch.from_numpy(SamplingParams(is_sampled=True, **settings).packed)[None]
-    probs, overflow = filtered_probs(
+    probs, overflow, _ = filtered_probs(
         logits[None, None], Settings.unpack(packed), Vocabulary.whole(logits, Ops()), max_topk
     )
     return probs[0, 0], bool(overflow)

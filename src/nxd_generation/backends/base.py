@@ -10,7 +10,6 @@ from torch import Tensor
 
 from ..config import NxDNeuronConfig
 from ..graphs.blueprint import Blueprint
-from ..graphs.inputs import GraphInputs
 from ..graphs.shapes import Buckets, GraphShape, few_buckets
 
 
@@ -64,10 +63,7 @@ class Backend(ABC):
         """Run `action` once, however many processes run in step. All of them wait for it and see its error."""
         action()
 
-    def example_inputs(self, shape: GraphShape) -> tuple[Tensor, ...]:
-        return GraphInputs.idle(shape).tensors(self.blueprint.has_sampler)
-
     def warm_up(self) -> None:
         """Run each graph once, so that no request pays for a first call. Idle inputs leave the slots as they are."""
         for shape in self.shapes:
-            self.fetch(self.run(shape, self.example_inputs(shape))[0], is_sharded=True)
+            self.fetch(self.run(shape, self.blueprint.example_inputs(shape))[0], is_sharded=True)

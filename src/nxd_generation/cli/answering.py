@@ -44,6 +44,13 @@ class Answerer:
             self.options |= load_assistant(self.args, self.assistant, self.config)
         return load_model(self.args, self.source, self.config)
 
+    def encode_question(self, text: str) -> list[int]:
+        if self.tokenizer.chat_template and not getattr(self.args, "raw", False):
+            return self.encode_chat([{"role": "user", "content": text}])
+        if self.args.system is not None:
+            raise ValueError("--system needs a chat template, and this model has none or --raw is set.")
+        return self.encode(text)
+
     def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
         messages = self.preamble + messages
         try:
@@ -57,14 +64,18 @@ class Answerer:
             raise ValueError("The text is not valid UTF-8. Convert it, for example with iconv.")
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
-    def answer(self, prompt: list[int]) -> str:
-        """Stream the answer to standard output, and return it."""
+    def room_after(self, prompt: list[int]) -> int:
         room = self.config.sequence_length - len(prompt)
         if room < 1:
             raise ValueError(
                 f"The prompt has {len(prompt)} tokens, which leaves no room in {self.config.sequence_length}. "
                 "Shorten it, or raise --sequence_length."
             )
+        return room
+
+    def answer(self, prompt: list[int]) -> str:
+        """Stream the answer to standard output, and return it."""
+        room = self.room_after(prompt)
         input_ids = torch.tensor([prompt], dtype=torch.long)
         model = self.model
         options: dict[str, Any] = {"max_new_tokens": min(DEFAULT_NEW_TOKENS, room)} | self.options

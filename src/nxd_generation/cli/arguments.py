@@ -4,6 +4,8 @@ import argparse
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from ..server.settings import ServerSettings
+
 PROGRAM = "nxd-generation"
 BACKENDS = ("auto", "neuron", "xla", "cpu", "eager")
 
@@ -15,6 +17,8 @@ CONFIG_FLAGS: dict[str, dict[str, Any]] = {
     "on_device_sampling": {"action": argparse.BooleanOptionalAction, "help": "sample inside the graph (default: yes)"},
     "speculation_length": {"type": int, "help": "tokens that a round verifies (default with a draft: 5)"},
     "assistant_early_exit": {"type": int, "metavar": "N", "help": "draft with the model's own first N layers"},
+    "token_masks": {"action": argparse.BooleanOptionalAction, "help": "apply masks and logit_bias in the graph"},
+    "prompt_scoring": {"action": argparse.BooleanOptionalAction, "help": "add a graph that scores given text"},
     "max_topk": {"type": int, "help": "how many tokens the graph ranks (default: 256)"},
     "prefill_buckets": {"type": int, "nargs": "+", "metavar": "N", "help": "widths of the prefill graphs"},
     "cache_buckets": {"type": int, "nargs": "+", "metavar": "N", "help": "cache lengths that graphs read"},
@@ -41,6 +45,30 @@ GENERATE_FLAGS: dict[str, dict[str, Any]] = {
     "block_verification": {"action": argparse.BooleanOptionalAction, "help": "for sampled drafts (default: yes)"},
     "fsd_threshold": {"type": float, "help": "fuzzy acceptance, which is lossy (default: 0, off)"},
     "fsd_div_type": {"metavar": "NAME", "help": "kl, js, draft_tokens or tv"},
+}
+# Flags that are named after an argument of deep_think().
+THINK_FLAGS: dict[str, dict[str, Any]] = {
+    "mode": {"choices": ("online", "offline"), "help": "default: online, which stops unsure traces early"},
+    "budget": {"type": int, "default": 64, "metavar": "N", "help": "the most traces to sample (default: 64)"},
+    "warmup_traces": {"type": int, "metavar": "N", "help": "complete traces that set the threshold (default: 16)"},
+    "variant": {"choices": ("low", "high"), "help": "keep the best 10%% or 90%% of traces (default online: high)"},
+    "eta": {"type": float, "help": "the share of traces to keep, in place of --variant"},
+    "threshold": {"type": float, "help": "in place of the warm-up's"},
+    "window_size": {"type": int, "metavar": "N", "help": "default: a sixteenth of --max_new_tokens"},
+    "consensus": {"type": float, "metavar": "SHARE", "help": "stop when one answer has this weight (default: 0.95)"},
+    "score": {"metavar": "NAME", "help": "offline: mean, tail, lowest_group or bottom_10"},
+    "extract_answer": {"metavar": "NAME", "help": "auto, boxed or last_number"},
+}
+# Flags that are named after a field of ServerSettings.
+SERVER_FLAGS: dict[str, dict[str, Any]] = {
+    "served_model_name": {"metavar": "NAME", "help": "what clients call the model (default: MODEL)"},
+    "api_key": {"metavar": "KEY", "help": "or set NXD_API_KEY, which other users of this machine cannot see"},
+    "max_body_bytes": {"type": int, "metavar": "N", "help": "larger requests get a 413"},
+    "max_n": {"type": int, "metavar": "N", "help": "the most sequences in one request"},
+    "max_queue": {"type": int, "metavar": "N", "help": "sequences that may wait for a slot; more get a 429"},
+    "prefix_reuse": {"action": argparse.BooleanOptionalAction, "help": "start from what a slot already holds"},
+    "prefill_budget": {"type": int, "metavar": "N", "help": "prompt tokens between two decode steps"},
+    "drain_seconds": {"type": int, "metavar": "N", "help": "how long SIGTERM waits for open requests"},
 }
 
 
@@ -105,11 +133,26 @@ def _build_parser() -> argparse.ArgumentParser:
     export.add_argument("--task", choices=("auto", "text-generation"), help="as in optimum-cli; both mean the same")
 
     generate = _command(commands, "generate", "Stream the answer to one prompt.")
-    generate.add_argument("-p", "--prompt", help="default: standard input")
-    generate.add_argument("--raw", action="store_true", help="continue the text, without the chat template")
+    think = _command(commands, "think", "Sample many answers to one prompt, drop the unsure ones, and vote.")
+    for each in (generate, think):
+        each.add_argument("-p", "--prompt", help="default: standard input")
+        each.add_argument("--raw", action="store_true", help="continue the text, without the chat template")
     _add_generation_flags(generate)
+    _add_generation_flags(think, "Defaults: 8 slots, temperature 0.6, top-p 0.95 and up to 1024 tokens a trace.")
+    for flag, settings in THINK_FLAGS.items():
+        _flag(think, flag, **settings)
+    _flag(think, "plot", metavar="FILE", help="draw each trace's confidence against the threshold, such as plot.png")
 
     _add_generation_flags(_command(commands, "chat", "Talk to a model. /clear starts again, and Ctrl-D leaves."))
+
+    serve = _command(commands, "serve", "Run an OpenAI-compatible server. A checkpoint gets 8 slots by default.")
+    group = serve.add_argument_group("serving")
+    _flag(group, "host", default="127.0.0.1", help="default: 127.0.0.1, this machine only")
+    _flag(group, "port", type=int, default=8000, help="default: 8000; 0 takes a free one")
+    for flag, settings in SERVER_FLAGS.items():
+        default = getattr(ServerSettings, flag)
+        _flag(group, flag, **settings | {"help": settings["help"] + f" (default: {default})" * bool(default)})
+    _add_generation_flags(serve, "The drafter, and defaults for what a request leaves out.")
 
     plan = _command(commands, "plan", "Say whether a model fits an instance, from its config alone.")
     _flag(plan, "json", action="store_true", help="print JSON in place of text")
@@ -126,6 +169,8 @@ def _build_parser() -> argparse.ArgumentParser:
     _flag(bench, "prompt_length", type=int, default=128, metavar="N", help="default: 128")
     _flag(bench, "new_tokens", type=int, metavar="N", help="default: 64, or 256 with a draft")
     _flag(bench, "workload", choices=("chat", "edit"), default="chat", help="the prompts to draft on (default: chat)")
+    _flag(bench, "deepconf", action="store_true", help="measure what DeepConf costs")
+    _flag(bench, "server", action="store_true", help="measure the server, on loopback, beside the engine alone")
     _flag(bench, "runs", type=int, default=3, metavar="N", help="interleaved runs to take the median of (default: 3)")
     _flag(bench, "baseline", action=argparse.BooleanOptionalAction, default=True, help="run transformers too")
     _flag(bench, "json", action="store_true", help="print JSON in place of a table")

@@ -1,11 +1,13 @@
 """`nxd-generation bench`: medians of interleaved runs, so that a noisy machine treats both sides alike."""
 
+import importlib
 import json
 import resource
 import statistics
 import sys
 import time
 from argparse import Namespace
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,7 +18,7 @@ from ..generation.sources import FolderSource
 from ..graphs.module import Graphs
 from ..messages import check_integer, progress
 from ..ops import Ops
-from . import bench_draft
+from . import bench_deepconf, bench_draft
 from .answering import DEFAULT_NEW_TOKENS
 from .arguments import GENERATE_FLAGS
 from .loading import given, load_model, neuron_config, open_source
@@ -54,10 +56,10 @@ def peak_memory() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def _memory(model: Any, after_imports: int) -> dict[str, float]:
-    backend = model._runner.backend
-    graphs = Graphs(backend.blueprint, Ops(backend.config.tp_degree), backend.dtype)
-    weights, cache = graphs.weight_bytes(), graphs.state_bytes()
+def _memory(models: Sequence[Any], after_imports: int) -> dict[str, float]:
+    backends = [model._runner.backend for model in models if model is not None]
+    graphs = [Graphs(backend.blueprint, Ops(backend.config.tp_degree), backend.dtype) for backend in backends]
+    weights, cache = sum(each.weight_bytes() for each in graphs), sum(each.state_bytes() for each in graphs)
     peak = peak_memory() - after_imports
     return {
         "weights_mib": weights / MIB,
@@ -75,12 +77,16 @@ def run(args: Namespace) -> None:
         args.new_tokens = DEFAULT_NEW_TOKENS if is_drafting else 64
     for name, low in (("prompt_length", 1), ("new_tokens", 2), ("runs", 1)):
         check_integer(f"--{name}", getattr(args, name), low)
-    if is_drafting:
-        model, figures = bench_draft.measure(args, source)
-        memory = _memory(model, after_imports)
+    special: Any = bench_deepconf if args.deepconf else bench_draft if is_drafting else None
+    if args.server:
+        special = importlib.import_module(".bench_server", __package__)  # it needs an extra
+    if special:
+        answerer, figures = special.measure(args, source)
+        model = answerer.model
+        memory = _memory([model, answerer.options.get("assistant_model")], after_imports)
     else:
         model, input_ids = _prepare(args, source)
-        memory = _memory(model, after_imports)  # before the baseline is loaded
+        memory = _memory([model], after_imports)  # before the baseline is loaded
         figures = _compare(args, source, model, input_ids)
     report = {
         "model": args.model,
@@ -91,7 +97,7 @@ def run(args: Namespace) -> None:
         **figures,
         "memory": memory,
     }
-    lines = bench_draft.table(report) if is_drafting else _table(report)
+    lines = special.table(report) if special else _table(report)
     print(json.dumps(report, indent=2) if args.json else "\n".join([*lines, _MEMORY_LINE.format(**memory)]))
 
 

@@ -58,8 +58,8 @@ def tokens_a_round(calls: Sequence[Stats], batch_size: int) -> float:
     return tokens / passes
 
 
-def measure(args: Namespace, source: FolderSource) -> tuple[Any, dict[str, Any]]:
-    """The model, and the report."""
+def measure(args: Namespace, source: FolderSource) -> tuple[Answerer, dict[str, Any]]:
+    """What was run, and the report."""
     answerer = Answerer(args, source, sequence_length=PROMPT_ROOM + args.new_tokens)
     prompts, batch_size = encode_prompts(answerer), answerer.config.batch_size
     model = answerer.model
@@ -79,7 +79,7 @@ def measure(args: Namespace, source: FolderSource) -> tuple[Any, dict[str, Any]]
         sum(getattr(stats, name) for stats in calls)
         for name in ("drafted_tokens", "accepted_tokens", "bytes_to_host", "graph_calls")
     )
-    return model, {
+    return answerer, {
         "speculation_length": answerer.config.speculation_length,
         "plain_tokens_per_second": statistics.median(plain for plain, _ in rates),
         "speculative_tokens_per_second": statistics.median(drafting for _, drafting in rates),

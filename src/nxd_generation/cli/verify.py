@@ -24,6 +24,7 @@ TEXT = (
 )
 FLOAT32_TOLERANCE = 1e-4  # of the largest logit
 ROUNDING_ALLOWANCE = 3  # times the error that transformers itself makes in the same 16-bit type
+COPY_TOLERANCE = 0.05  # of the largest logit: two graphs round differently, and a wrong cache changes everything
 SAMPLER_TOLERANCE = 1e-3  # in probability
 SAMPLERS: dict[str, dict[str, Any]] = {
     "unfiltered": {"top_k": 0},
@@ -61,6 +62,9 @@ def run(args: Namespace) -> int:
     sequences = [sequence for run in runs for sequence in run.sequences]
     logits, device_tokens = torch.cat([run.logits for run in runs]), torch.cat([run.device_tokens for run in runs])
     samplers = {name: _samplers_agree(model, prompts[0], steps, options) for name, options in SAMPLERS.items()}
+
+    if config.batch_size > 1:
+        samplers["copied slot"] = _copy_agrees(model, prompts[-1])
 
     expected, tolerance = _reference(source.weights_folder(), model, sequences, steps)
     errors = (logits - expected).abs().amax((1, 2))
@@ -136,6 +140,14 @@ def _samplers_agree(model: Any, prompt: list[int], steps: int, options: dict[str
         if token != host.sequences[0, position]:
             break  # the uniform fell on an edge, and the two texts part here
     return True
+
+
+def _copy_agrees(model: Any, prompt: list[int]) -> bool:
+    """Whether the second of two samples, whose cache is a copy, starts from the logits of the first."""
+    options = {"do_sample": True, "num_return_sequences": 2, "max_new_tokens": 1, "use_model_defaults": False}
+    output = model.generate(torch.tensor([prompt]), output_logits=True, return_dict_in_generate=True, **options)
+    first, second = output.logits[0]
+    return bool((first - second).abs().max() <= COPY_TOLERANCE * first.abs().max())
 
 
 def _reference(folder: Path, model: Any, sequences: list[list[int]], steps: int) -> tuple[Tensor, float]:

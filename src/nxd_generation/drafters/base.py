@@ -20,6 +20,10 @@ class Drafter(ABC):
     def forget(self, slot: int) -> None:  # noqa: B027
         """A new sequence has this slot."""
 
+    def _restart(self, slot: int, tokens: list[int]) -> None:
+        """As `forget`, but what it holds of the slot's last sequence may serve the new one, `tokens`."""
+        self.forget(slot)
+
     def _catch_up(self, rows: Sequence[Row]) -> None:  # noqa: B027
         """Work that is done once for a row, and so is not counted against drafting."""
 

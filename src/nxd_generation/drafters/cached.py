@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 
-from ..runners.base import Outcome, Row
+from ..runners.base import Outcome, Row, common_prefix
 from .base import Drafter
 
 
@@ -14,9 +14,17 @@ class CachedDrafter(Drafter):
     def __init__(self) -> None:
         # By slot: a length up to which the draft's cache is right, and the drafts that it holds after that.
         self._held: dict[int, tuple[int, list[int]]] = {}
+        self._sequences: dict[int, list[int]] = {}  # whose tokens those are
 
     def forget(self, slot: int) -> None:
         self._held.pop(slot, None)
+        self._sequences.pop(slot, None)
+
+    def _restart(self, slot: int, tokens: list[int]) -> None:
+        length, _ = self._held.pop(slot, (0, []))
+        if self.max_prefill is None and (shared := min(length, common_prefix(self._sequences.get(slot, []), tokens))):
+            self._held[slot] = (shared, [])
+        self._sequences[slot] = tokens
 
     def held(self, row: Row) -> int:
         """How many of the row's tokens are in the draft's cache. The last never counts: feeding it starts a draft."""

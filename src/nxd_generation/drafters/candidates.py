@@ -2,13 +2,14 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
-from ..runners.base import Draft, Outcome, Row
+from ..runners.base import Draft, Outcome, Row, Runner
 from .base import Drafter
 
 
@@ -18,7 +19,15 @@ def is_generator(value: Any) -> bool:
 
 def copier(generator: Any) -> Callable[[], Any]:
     """Makes copies of `generator` that share its models and tokenizers."""
-    shared = [value for value in vars(generator).values() if isinstance(value, nn.Module | PreTrainedTokenizerBase)]
+    shared, seen, pending = [], set(), [generator]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, nn.Module | PreTrainedTokenizerBase):
+            shared.append(value)
+        elif id(value) not in seen and not isinstance(value, type | ModuleType):
+            seen.add(id(value))
+            parts = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+            pending += value if isinstance(value, list | tuple) else parts.values()
     return lambda: copy.deepcopy(generator, {id(value): value for value in shared})
 
 
@@ -27,13 +36,15 @@ class CandidateDrafter(Drafter):
 
     has_logits = True
 
-    def __init__(self, make: Callable[[], Any], target_has_logits: bool) -> None:
-        self._make, self._target_has_logits = make, target_has_logits
+    def __init__(self, make: Callable[[], Any], target: Runner) -> None:
+        self._make, self._target = make, target
         self._generators: dict[int, Any] = {}
         self._asked: set[int] = set()
+        self._new: set[int] = set()
 
     def forget(self, slot: int) -> None:
         generator = self._generators[slot] = self._make()
+        self._new.add(slot)
         if not is_generator(generator):
             raise TypeError(f"`drafter` must make a CandidateGenerator when called; got {type(generator).__name__}.")
         if getattr(generator, "requires_model_outputs", False):
@@ -48,16 +59,20 @@ class CandidateDrafter(Drafter):
 
     def _ask(self, row: Row) -> Draft:
         generator, length = self._generators[row.slot], len(row.tokens)
+        if row.slot in self._new:
+            # transformers first asks about the bare prompt, and a generator may count on that.
+            self._new.remove(row.slot)
+            generator.get_candidates(torch.tensor([row.tokens[: row.params.prompt_length]]))
         ids, logits = generator.get_candidates(torch.tensor([row.tokens]))
         name = type(generator).__name__
         if ids.ndim != 2 or ids[0, :length].tolist() != row.tokens:
             raise ValueError(f"{name}.get_candidates must return `input_ids` followed by the candidates, (1, length).")
         tokens = ids[0, length:].tolist()
-        row.wants_logits |= self._target_has_logits  # for `update_candidate_strategy`
+        row.wants_logits |= self._target.returns_logits  # for `update_candidate_strategy`
         if not (tokens and row.params.fsd_threshold):
             return Draft(tokens)
-        if logits is None:
-            raise ValueError(f"`fsd_threshold` needs the drafter's logits, and {name} returns none.")
+        if logits is None or logits.shape[-1] != self._target.vocab_size:
+            raise ValueError(f"`fsd_threshold` needs logits over the target's vocabulary, and {name} returns none.")
         return Draft(tokens, logits=list(logits[0, -len(tokens) :]))
 
     def observe(self, rows: Sequence[Row], outcomes: Sequence[Outcome]) -> None:

@@ -35,9 +35,12 @@ class ModelDrafter(CachedDrafter):
     def prefill(self, rows: Sequence[Row]) -> None:
         greedy = SamplingParams()
         wants_logits = not self.runner.samples(greedy)
-        self.runner.prefill(
-            [Row(r.slot, self.known(r.tokens), r.start, greedy, wants_logits) for r in rows], self.stats
-        )
+        known = [Row(row.slot, self.known(row.tokens), row.start, greedy, wants_logits) for row in rows]
+        if self.runner.continues:
+            for row in known:
+                self.runner.extend(row, self.stats)
+        else:
+            self.runner.prefill(known, self.stats)
 
     def known(self, tokens: list[int]) -> list[int]:
         """A copy without the ids that only the target's wider head has."""
@@ -64,7 +67,9 @@ class Drafting:
         self.keeps_logits = drafter.has_logits and (params.is_sampled or params.fsd_threshold > 0)
         self.params = SamplingParams()  # a model that returns only tokens drafts greedily
         if drafter.has_logits:
-            self.params = dataclasses.replace(params, processors={}, logprobs=row.min_confidence > 0)
+            self.params = dataclasses.replace(
+                params, processors={}, logprobs=row.min_confidence > 0, top_logprobs=0, confidence_measure=None
+            )
         is_wider = (runner.vocab_size or 0) > (self.vocab_size or math.inf)
         self.wants_logits = drafter.has_logits and (self.keeps_logits or is_wider or not runner.samples(self.params))
         self.sampler = HostSampler(self.params)

@@ -78,6 +78,8 @@ class Pacer:
         self._pause = max(self._pause - 1, 0)
 
     def record_round(self, tokens_a_row: float, seconds: float) -> None:
+        if not self._plain_seconds:  # a seeded request drafts through pauses
+            return
         self._balance += tokens_a_row - seconds / statistics.median(self._plain_seconds)
         if self._balance >= self.MAX_CREDIT:
             self._balance, self._next_pause = self.MAX_CREDIT, self.FIRST_PAUSE

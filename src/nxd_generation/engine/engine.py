@@ -1,17 +1,24 @@
 """Schedule, run, record."""
 
+import sys
 import time
 
 from ..runners.base import Outcome, Row, Runner
+from ..sampling.params import SamplingParams
 from ..stats import Stats
 from .host_sampling import BatchProcessor, sample_on_host
+from .prefixes import Prefixes
 from .request import Request
 from .scheduler import Scheduler
 from .speculation import Speculation
 
 
 class Engine:
-    """Holds no state of the model's: a slot is valid up to its request's length, so a new engine starts clean."""
+    """A new engine starts clean: a slot is valid only as far as a request of this engine has filled it.
+
+    With `prefill_budget`, running rows get a decode step after every so many prompt tokens. See `Prefixes` for
+    `keeps_prefixes`.
+    """
 
     def __init__(
         self,
@@ -19,17 +26,22 @@ class Engine:
         batch_processor: BatchProcessor | None = None,
         speculation: Speculation | None = None,
         stats: Stats | None = None,
+        prefill_budget: int = sys.maxsize,
+        keeps_prefixes: bool = False,
     ) -> None:
         self.runner, self.batch_processor, self.speculation = runner, batch_processor, speculation
         self.scheduler = Scheduler(runner.num_slots, runner.refills)
         self.stats = stats or Stats()
+        self._prefixes = Prefixes(runner, self.stats, keeps_prefixes)
+        self._budget = self._allowance = prefill_budget
 
     @property
     def has_work(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting)
 
     def add(self, request: Request) -> None:
-        if len(request.tokens) >= request.max_length:
+        request.reuses_prefix &= self.runner.continues and self.batch_processor is None and not request.scores_prompt
+        if len(request.tokens) >= request.max_length and not request.scores_prompt:
             request.finish_reason = "length"
         else:
             self.scheduler.add(request)
@@ -39,26 +51,54 @@ class Engine:
         self.scheduler.remove(request)
 
     def step(self) -> list[Request]:
-        """Prefill the requests that just got a slot, or else decode all. Returns those that gained tokens."""
+        """Prefill requests that have a slot, or else decode all that are ready. Returns those that moved on."""
         began = time.perf_counter()
         admitted = self.scheduler.admit()
-        requests = admitted or list(self.scheduler.running)
-        if not requests:
-            return []
-        outcomes = self._prefill(requests) if admitted else self._decode(requests)
-        for request, outcome in zip(requests, outcomes, strict=True):
-            self._record(request, outcome)
-        if admitted:
+        if self.speculation:
+            self.speculation.admit(admitted)
+        is_decode_due = self._allowance <= 0 and any(request.is_prefilled for request in self.scheduler.running)
+        if requests := [] if is_decode_due else self._next_prompts():
+            self._prefill(requests)
             self.stats.prefill_seconds += time.perf_counter() - began
-        else:
+        elif requests := [request for request in self.scheduler.running if request.is_prefilled]:
+            self._record(requests, self._decode(requests))
+            self._allowance = self._budget
             self.stats.decode_seconds += time.perf_counter() - began
         return requests
 
-    def _prefill(self, requests: list[Request]) -> list[Outcome]:
-        if self.speculation:
-            self.speculation.admit(requests)
-        rows = [self._row(request, 0) for request in requests]
-        return self._finish_on_host(requests, rows, self.runner.prefill(rows, self.stats))
+    def _next_prompts(self) -> list[Request]:
+        prompts = []
+        for request in self.scheduler.running:
+            if request.cached < 0:
+                request.cached = 0
+                self._prefixes.claim(request, self.scheduler.free)
+                # If only the last token is missing, the next decode step feeds it.
+                request.is_prefilled = 0 < request.cached == len(request.tokens) - 1
+            if not request.is_prefilled:
+                prompts.append(request)
+                if request.reuses_prefix or request.scores_prompt or self._budget < sys.maxsize:
+                    break  # the next one may share this one's tokens
+        return prompts
+
+    def _prefill(self, requests: list[Request]) -> None:
+        first = requests[0]
+        stop = min(len(first.tokens), first.cached + self._budget)
+        self._allowance -= stop - first.cached
+        if first.scores_prompt and not first.num_generated:
+            self._score(first, min(stop + 1, len(first.tokens)))
+        elif stop < len(first.tokens):
+            self.runner.extend(Row(first.slot, first.tokens[:stop], first.cached, SamplingParams()), self.stats)
+            first.cached = stop
+        else:
+            rows = [self._row(request, request.cached) for request in requests]
+            self._record(requests, self._finish_on_host(requests, rows, self.runner.prefill(rows, self.stats)))
+
+    def _score(self, request: Request, stop: int) -> None:
+        row = Row(request.slot, request.tokens[:stop], request.cached, SamplingParams())
+        request.prompt_scores[request.cached :] = self.runner.score(row, request.params.top_logprobs, self.stats)
+        request.cached, request.is_prefilled = stop - 1, stop == len(request.tokens)
+        if request.is_prefilled and stop >= request.max_length:
+            self.abort(request, "length")
 
     def _decode(self, requests: list[Request]) -> list[Outcome]:
         """Plain decoding is a round with no drafts."""
@@ -80,12 +120,17 @@ class Engine:
     def _row(self, request: Request, start: int) -> Row:
         on_host = request.keep_scores or request.keep_logits or self.batch_processor is not None
         wants_logits = on_host or not self.runner.samples(request.params)
-        return Row(request.slot, request.tokens, start, request.params, wants_logits)
+        mask = request.next_mask(request.tokens) if request.next_mask else None
+        return Row(request.slot, request.tokens, start, request.params, wants_logits, mask)
 
-    def _record(self, request: Request, outcome: Outcome) -> None:
-        if request.params.logprobs:
-            request.logprobs += outcome.logprobs
-            request.sampled_logprobs += outcome.sampled_logprobs
-        request.extend(outcome.tokens)
-        if request.finish_reason:
-            self.scheduler.remove(request)
+    def _record(self, requests: list[Request], outcomes: list[Outcome]) -> None:
+        for request, outcome in zip(requests, outcomes, strict=True):
+            if request.params.logprobs:
+                request.logprobs += outcome.logprobs
+                request.sampled_logprobs += outcome.sampled_logprobs
+            if request.params.confidence_measure:
+                request.confidences += outcome.confidences
+            request.extend(outcome.tokens)
+            request.cached, request.is_prefilled = len(request.tokens) - 1, True
+            if request.finish_reason:
+                self.scheduler.remove(request)

@@ -6,8 +6,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ..runners.base import Draft, Outcome, Row
+from ..runners.base import Draft, Outcome, Row, Scored
 from ..sampling.choose import Chooser, Drafts
+from ..sampling.confidence import candidates_confidence, top_k_confidence
+from ..sampling.constraints import mask_on_host
 from ..sampling.host import HostSampler
 from ..sampling.params import Settings
 from ..sampling.vocabulary import Vocabulary
@@ -29,7 +31,9 @@ def sample_on_host(pending: Sequence[tuple[Request, Row, Outcome]], shared: Batc
     """Fill in each outcome's tokens."""
     requests = [request for request, _, _ in pending]
     logits = [outcome.logits for _, _, outcome in pending if outcome.logits is not None]
-    first = _score(requests, [request.tokens for request in requests], [x[0] for x in logits], shared)
+    masks = [row.mask for _, row, _ in pending]
+    allowed = [x[0] if mask is None else mask_on_host(x[0], mask) for x, mask in zip(logits, masks, strict=True)]
+    first = _score(requests, [request.tokens for request in requests], allowed, shared)
     for (request, row, outcome), raw, first_scores in zip(pending, logits, first, strict=True):
         scores = [first_scores]
         if row.draft.tokens:
@@ -94,6 +98,13 @@ def _record(request: Request, outcome: Outcome, token: int, logits: Tensor, scor
     if request.params.logprobs:
         outcome.logprobs.append(float(logits.log_softmax(-1)[token]))
         outcome.sampled_logprobs.append(float(scores.log_softmax(-1)[token]))
+    if request.params.top_logprobs:
+        request.top_logprobs.append(Scored.of(token, logits, request.params.top_logprobs).top)
+    if request.params.by_top_k:
+        outcome.confidences.append(float(top_k_confidence(logits, Vocabulary.whole(logits))))
+    elif request.params.by_candidates:
+        candidates = (scores.log_softmax(-1), scores > -torch.inf, torch.tensor([token]), Vocabulary.whole(scores))
+        outcome.confidences.append(float(candidates_confidence(*candidates)))
     if request.keep_scores:
         request.scores.append(scores.clone())
     if request.keep_logits:

@@ -3,10 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import numpy as np
 from torch import Tensor
 
+from ..runners.base import Scored
 from ..sampling.host import HostSampler
 from ..sampling.params import SamplingParams
+from .confidence import ConfidenceWatch
 
 
 @dataclass(eq=False)
@@ -17,12 +20,23 @@ class Request:
     stop: Callable[[list[int]], bool] | None = None
     keep_scores: bool = False
     keep_logits: bool = False
+    watch: ConfidenceWatch | None = None
+    next_mask: Callable[[list[int]], np.ndarray] | None = None  # a bit for each token that may follow these
+    reuses_prefix: bool = False
+    scores_prompt: bool = False
+    must_repeat: bool = False  # its seeded tokens depend on where rounds end, so its drafts may not adapt
 
     slot: int = -1
+    cached: int = -1  # how many positions its slot holds; -1 until it has claimed the slot
+    reused: int = 0  # how many of those it found there
+    is_prefilled: bool = False
     finish_reason: str | None = None
     sampler: HostSampler | None = None  # made when the host first has to choose
     logprobs: list[float] = field(default_factory=list)
     sampled_logprobs: list[float] = field(default_factory=list)
+    confidences: list[float] = field(default_factory=list)
+    top_logprobs: list[list[tuple[int, float]]] = field(default_factory=list)
+    prompt_scores: list[Scored] = field(default_factory=list)  # from the second token on
     scores: list[Tensor] = field(default_factory=list)
     logits: list[Tensor] = field(default_factory=list)
 
@@ -43,16 +57,31 @@ class Request:
         for token in tokens:
             self.tokens.append(token)
             self.finish_reason = self.reason_to_finish(self.tokens)
+            is_sagging = self.watch is not None and self.watch.sags_with(self.confidences[self.num_generated - 1])
+            if is_sagging and self.finish_reason in (None, "length"):
+                self.finish_reason = "low_confidence"
             if self.finish_reason:
                 return self._truncate(self.num_generated)
 
-    def stop_at(self, num_generated: int) -> None:
+    def stop_at(self, num_generated: int, reason: str = "stop") -> None:
         """End the request with that many new tokens, dropping any beyond them."""
         if self.num_generated > num_generated or self.finish_reason != "eos":
-            self.finish_reason = "stop"
+            self.finish_reason = reason
         self._truncate(num_generated)
+
+    def restart(self) -> None:
+        """Forget the slot, and whatever a failed step left, so that a new engine can go on from these tokens."""
+        self.slot, self.cached, self.is_prefilled = -1, -1, False
+        self._truncate(self.num_generated)
 
     def _truncate(self, num_generated: int) -> None:
         del self.tokens[self.params.prompt_length + num_generated :]
-        for steps in (self.logprobs, self.sampled_logprobs, self.scores, self.logits):
+        for steps in (
+            self.logprobs,
+            self.sampled_logprobs,
+            self.confidences,
+            self.top_logprobs,
+            self.scores,
+            self.logits,
+        ):
             del steps[num_generated:]

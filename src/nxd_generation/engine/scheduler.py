@@ -13,7 +13,7 @@ class Scheduler:
         self.refills = refills
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
-        self._free = list(range(num_slots))  # a heap: the lowest slots let decode use the smallest batch bucket
+        self.free = list(range(num_slots))  # a heap: the lowest slots let decode use the smallest batch bucket
 
     def add(self, request: Request) -> None:
         self.waiting.append(request)
@@ -21,15 +21,15 @@ class Scheduler:
     def admit(self) -> list[Request]:
         if self.running and not self.refills:
             return []
-        admitted = [self.waiting.popleft() for _ in range(min(len(self.waiting), len(self._free)))]
+        admitted = [self.waiting.popleft() for _ in range(min(len(self.waiting), len(self.free)))]
         for request in admitted:
-            request.slot = heapq.heappop(self._free)
+            request.slot = heapq.heappop(self.free)
         self.running += admitted
         return admitted
 
     def remove(self, request: Request) -> None:
         if request in self.running:
             self.running.remove(request)
-            heapq.heappush(self._free, request.slot)
+            heapq.heappush(self.free, request.slot)
         elif request in self.waiting:
             self.waiting.remove(request)

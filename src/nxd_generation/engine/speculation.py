@@ -13,18 +13,26 @@ from .request import Request
 class Speculation:
     def __init__(self, drafter: Drafter, length: DraftLength, gate: ConfidenceGate, pacer: Pacer | None) -> None:
         self.drafter, self.length, self.gate, self.pacer = drafter, length, gate, pacer
+        self._fixed = (length.initial, gate.threshold)
 
     def admit(self, requests: Sequence[Request]) -> None:
         for request in requests:
-            self.drafter.forget(request.slot)
+            if request.reuses_prefix:
+                self.drafter._restart(request.slot, request.tokens)
+            else:
+                self.drafter.forget(request.slot)
             self.length.forget(request.slot)
 
     def draft(self, requests: Sequence[Request], rows: Sequence[Row]) -> None:
-        if self.pacer is None or self.pacer.is_drafting:
-            for request, row in zip(requests, rows, strict=True):
-                # The target adds a token of its own, and the last draft is never fed to the drafter.
-                room = min(request.max_length - 1, self.drafter.capacity + 1) - len(row.tokens)
-                row.max_drafts, row.min_confidence = max(0, min(self.length.of(row.slot), room)), self.gate.threshold
+        is_paused = self.pacer is not None and not self.pacer.is_drafting
+        for request, row in zip(requests, rows, strict=True):
+            # A first token comes from prefill or from here, and must not depend on which. A mask covers one step.
+            if not request.num_generated or request.next_mask or (is_paused and not request.must_repeat):
+                continue
+            count, gate = self._fixed if request.must_repeat else (self.length.of(row.slot), self.gate.threshold)
+            # The target adds a token of its own, and the last draft is never fed to the drafter.
+            room = min(request.max_length - 1, self.drafter.capacity + 1) - len(row.tokens)
+            row.max_drafts, row.min_confidence = max(0, min(count, room)), gate
         self.drafter._catch_up(rows)
         self._began = time.perf_counter()  # catching up is paid once, and says nothing about the next round
         for row, draft in zip(rows, self.drafter.propose(rows), strict=True):

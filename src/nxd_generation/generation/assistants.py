@@ -1,5 +1,6 @@
 """From the draft arguments of a call to the engine's speculation."""
 
+import inspect
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -43,7 +44,8 @@ class Assistant:
             raise TypeError(f"`drafter` must be an instance: pass `{drafter.__name__}()`.")
         if drafter is not None and not (isinstance(drafter, Drafter) or is_generator(drafter) or _is_factory(drafter)):
             raise TypeError(
-                "`drafter` must be a Drafter, a transformers CandidateGenerator or a function that makes one; "
+                "`drafter` must be a Drafter, a transformers CandidateGenerator or a function without arguments "
+                "that makes one; "
                 f"got {type(drafter).__name__}. A model goes in `assistant_model`."
             )
         self.tokenizers = self._differing_tokenizers(tokenizer, own_tokenizer)
@@ -81,6 +83,10 @@ class Assistant:
         for name, tokenizer in (("tokenizer", target), ("assistant_tokenizer", own)):
             if not hasattr(tokenizer, "get_vocab"):
                 raise TypeError(f"`{name}` must be a transformers tokenizer; got {type(tokenizer).__name__}.")
+        known = (getattr(self.target, "tokenizer", None), tokenizer_of(self.model))
+        for name, given, real in zip(("tokenizer", "assistant_tokenizer"), (target, own), known, strict=True):
+            if not have_same_tokens(given, real):
+                raise ValueError(f"`{name}` is not the tokenizer that its model came with. Are the two swapped?")
         return None if own is target or spelling_of(own).pieces == spelling_of(target).pieces else (own, target)
 
     @property
@@ -110,6 +116,10 @@ class Assistant:
                 "returns only tokens."
             )
         is_gated = options.assistant_confidence_threshold not in (0, DEFAULT_CONFIDENCE)
+        if is_gated and self.drafter is not None:
+            raise ValueError(
+                "`assistant_confidence_threshold` does not apply to a `drafter`, which ends its own drafts."
+            )
         if is_gated and not (drafter._has_confidence or lookup):
             raise ValueError("`assistant_confidence_threshold` needs the draft's logits, and it returns only tokens.")
 
@@ -138,10 +148,10 @@ class Assistant:
             raise ValueError(f"`{name}` needs a verify graph: compile the target with `speculation_length`, such as 5.")
         if options.is_sampled and not runner.returns_logits:
             raise ValueError(f"`{name}` with `do_sample` needs the target's logits, and it returns only tokens.")
+        if options.assistant_prune_lm_head and not self.tokenizers:
+            raise ValueError("`assistant_prune_lm_head` has nothing to prune: the two tokenizers are the same.")
         if self.model is self.target and not runner.continues:
             raise ValueError("`assistant_model` is the target itself, and would reset its cache. Make a second one.")
-        if options.assistant_prune_lm_head and not self.tokenizers:
-            raise ValueError("`assistant_prune_lm_head` needs a draft with another tokenizer, `assistant_tokenizer`.")
 
     def _carry_over(self, length: DraftLength) -> None:
         """Start where the last such call ended. transformers writes that into the draft's config."""
@@ -174,9 +184,15 @@ class Assistant:
         if isinstance(given, Drafter):
             return given
         if not is_generator(given):
-            return CandidateDrafter(given, runner.returns_logits)
-        return CandidateDrafter(copier(given) if rows > 1 else lambda: given, runner.returns_logits)
+            return CandidateDrafter(given, runner)
+        return CandidateDrafter(copier(given) if rows > 1 else lambda: given, runner)
 
 
 def _is_factory(value: Any) -> bool:
-    return callable(value) and not hasattr(value, "generate")
+    if not callable(value) or hasattr(value, "generate"):
+        return False
+    try:
+        inspect.signature(value).bind()
+    except TypeError:
+        return False
+    return True

@@ -31,6 +31,8 @@ class Hooks:
     prefix_allowed_tokens_fn: Callable[[int, Tensor], list[int]] | None = None
     streamer: Any = None
     tokenizer: Any = None
+    # Internal. Called after each step with the engine, all requests, and those that the step moved on.
+    supervisor: Callable[[Engine, Sequence[Request], Sequence[Request]], None] | None = None
 
 
 def run_call(
@@ -71,7 +73,9 @@ def run_call(
         hooks.streamer.put(left_padded)
     started = time.perf_counter()
     while engine.has_work:
-        engine.step()
+        stepped = engine.step()
+        if hooks.supervisor:
+            hooks.supervisor(engine, requests, stepped)
         engine.stats.first_token_seconds = engine.stats.first_token_seconds or time.perf_counter() - began
         if options.max_time is not None and runner.agree(time.perf_counter() - started > options.max_time):
             for request in requests:

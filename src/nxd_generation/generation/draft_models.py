@@ -34,9 +34,9 @@ def translating_drafter(
     model: Any, tokenizers: Sequence[Any], target: Runner, requests: Sequence[Request], options: Options, stats: Stats
 ) -> Drafter:
     """`tokenizers` are the draft's and the target's."""
-    own, theirs = map(spelling_of, tokenizers)
     lookbehinds, prunes = (options.assistant_lookbehind, options.target_lookbehind), options.assistant_prune_lm_head
-    own_size = getattr(getattr(model, "config", None), "vocab_size", len(own.pieces))
+    own_size = getattr(getattr(model, "config", None), "vocab_size", len(tokenizers[0]))
+    own, theirs = spelling_of(tokenizers[0], own_size), spelling_of(tokenizers[1], target.vocab_size)
     if own.tokenizer.vocab_size > own_size:
         raise ValueError(
             f"`assistant_tokenizer` has {own.tokenizer.vocab_size} tokens, but `assistant_model` has {own_size}. "
@@ -48,6 +48,8 @@ def translating_drafter(
             "a compiled head cannot change."
         )
     if not options.is_sampled:
+        if options.fsd_threshold:
+            raise ValueError("`fsd_threshold` needs `do_sample=True` if the draft has another tokenizer.")
         return TranslatingDrafter(_runner(model, target, requests, options, True), own, theirs, lookbehinds, stats)
     shared = shared_tokens(own, theirs, own_size, target.vocab_size or len(theirs.pieces))
     runner = _runner(model, target, requests, options, True, shared.own if prunes else None)

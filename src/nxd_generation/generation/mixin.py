@@ -68,12 +68,18 @@ class NxDGenerationMixin(GenerationMixin):
                 raise TypeError(f"{type(self).__name__} needs a `neuron_config` attribute, such as a NxDNeuronConfig.")
             if input_ids is None:
                 input_ids = kwargs.pop("inputs", None)
+            supervisor = kwargs.pop("_supervisor", None)
             model_kwargs = {name: kwargs.pop(name) for name in self.get_required_kwargs() if name in kwargs}
             tokenizer = getattr(self, "tokenizer", None) if tokenizer is None else tokenizer
             assistant = Assistant(self, assistant_model, drafter, tokenizer, assistant_tokenizer)
             draft_defaults = getattr(assistant_model, "generation_config", None)
             options = resolve_options(
-                self._generation_defaults(), generation_config, kwargs, assistant.exists, draft_defaults
+                self._generation_defaults(),
+                generation_config,
+                kwargs,
+                assistant.exists,
+                draft_defaults,
+                assistant_tokenizer is not None,
             )
             hooks = Hooks(
                 _callables("logits_processor", logits_processor),
@@ -81,6 +87,7 @@ class NxDGenerationMixin(GenerationMixin):
                 prefix_allowed_tokens_fn,
                 streamer,
                 tokenizer,
+                supervisor,
             )
             with exclusive(*assistant.stateful_models), torch.no_grad():
                 runner = self._make_runner(options, model_kwargs)

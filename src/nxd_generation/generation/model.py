@@ -37,7 +37,7 @@ class NeuronModelForCausalLM(NxDGenerationMixin, nn.Module):
         self.generation_config, self.tokenizer = source.generation_config(), source.tokenizer()
         self._runner = GraphRunner(source.compile(neuron_config, backend, load))
         self.neuron_config: NxDNeuronConfig = self._runner.config
-        self._has_fused_draft, self._draft_source = source.draft is not None, source.draft
+        self._has_fused_draft = source.draft is not None
         self.eval()
         if load:
             self._runner.load()
@@ -186,9 +186,11 @@ class NeuronModelForCausalLM(NxDGenerationMixin, nn.Module):
 
     def _is_fused_draft(self, model: Any) -> bool:
         # A predictor is always passed to transformers' generate(), and such a call should run here unchanged.
-        return self._runner.backend.blueprint.predicts and bool(
-            self._draft_source and self._draft_source.is_model(model)
-        )
+        blueprint = self._runner.backend.blueprint
+        if not (blueprint.predicts and blueprint.draft and hasattr(model, "pre_projection")):
+            return False
+        ours, theirs = blueprint.draft.read("pre_projection.weight"), model.pre_projection.weight.cpu()
+        return ours.shape == theirs.shape and ours.float().allclose(theirs.float(), rtol=0.01, atol=1e-6)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "NeuronModelForCausalLM":
         """`to`, `half` and `cuda` all come here, and would do nothing."""

@@ -10,8 +10,9 @@ from typing import Any
 from transformers import GenerationConfig
 
 from ..compat import explicit_options
+from ..engine.confidence import DEFAULT_WINDOW
 from ..messages import check_choice, check_integer, check_number, suggest
-from ..sampling.params import DIVERGENCES
+from ..sampling.params import DIVERGENCES, MEASURES
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,16 @@ class Options:
     fsd_threshold: float = 0.0
     fsd_div_type: str = "kl"
 
+    enable_conf: bool = False
+    window_size: int = DEFAULT_WINDOW
+    threshold: float | None = None
+    confidence_measure: str = "top_k"
+    deepconf_variant: str | None = None
+    deepconf_eta: float | None = None
+    deepconf_warmup_confidences: Any = None
+
     return_dict_in_generate: bool = False
+    output_confidences: bool = False
     output_scores: bool = False
     output_logits: bool = False
     output_logprobs: bool = False
@@ -78,6 +88,14 @@ class Options:
     @property
     def is_sampled(self) -> bool:
         return self.do_sample and self.temperature > 0
+
+    @property
+    def returns_dict(self) -> bool:
+        return self.return_dict_in_generate or self.output_logprobs or self.output_confidences
+
+    @property
+    def tracks_confidence(self) -> bool:
+        return self.enable_conf or self.output_confidences
 
     @property
     def padding(self) -> int:
@@ -91,6 +109,7 @@ DEFAULT_CONFIDENCE = 0.4
 _DEFAULTS = {"top_k": 50, "assistant_confidence_threshold": DEFAULT_CONFIDENCE}
 SCHEDULES = ("constant", "heuristic", "heuristic_transient", "auto")
 _DRAFT_LENGTH = ("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold")
+_DRAFT_PREFERENCES = (*_DRAFT_LENGTH, "assistant_lookbehind", "target_lookbehind")
 SAMPLING_ONLY = ("temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff")
 
 _NO_BEAMS = "beam search is not available; sample with `do_sample=True` and `num_return_sequences`"
@@ -147,6 +166,8 @@ def resolve_options(
     kwargs: Mapping[str, Any],
     has_draft: bool = False,
     draft_defaults: GenerationConfig | None = None,
+    translates: bool = False,
+    warns: bool = True,
 ) -> Options:
     """Keywords win over `config`, and that over the draft's and the model's defaults. None turns an option off."""
     kwargs = dict(kwargs)
@@ -162,7 +183,9 @@ def resolve_options(
     inherited.pop("decoder_start_token_id", None)
     inherited.pop("use_cache", None)  # often left off by training
     if draft_defaults is not None:
-        inherited |= {name: value for name, value in explicit_options(draft_defaults).items() if name in _DRAFT_LENGTH}
+        inherited |= {
+            name: value for name, value in explicit_options(draft_defaults).items() if name in _DRAFT_PREFERENCES
+        }
     if "max_length" in given:
         inherited.pop("max_new_tokens", None)
 
@@ -176,8 +199,9 @@ def resolve_options(
     values["eos_token_id"] = tuple(eos) if isinstance(eos, list | tuple | set) else (eos,)
     options = Options(**values)
     _validate(options)
-    _check_draft_options(options, given, has_draft)
-    _warn_about_idle_options(options, given)
+    _check_draft_options(options, given, has_draft, translates)
+    if warns:
+        _warn_about_idle_options(options, given)
     return options
 
 
@@ -213,6 +237,7 @@ _INTEGERS = {
     "assistant_early_exit": 1,
     "assistant_lookbehind": 1,
     "target_lookbehind": 1,
+    "window_size": 1,
     "bos_token_id": 0,
     "pad_token_id": -math.inf,
 }
@@ -231,6 +256,7 @@ _NUMBERS = {
     "max_time": (0, math.inf),
     "assistant_confidence_threshold": (0, 1),
     "fsd_threshold": (0, math.inf),
+    "threshold": (-math.inf, math.inf),
 }
 
 
@@ -245,6 +271,7 @@ def _validate(options: Options) -> None:
             check_choice(name, value, (True, False))
     check_choice("num_assistant_tokens_schedule", options.num_assistant_tokens_schedule, SCHEDULES)
     check_choice("fsd_div_type", options.fsd_div_type, DIVERGENCES)
+    check_choice("confidence_measure", options.confidence_measure, MEASURES)
     for token in options.eos_token_id:
         check_integer("eos_token_id", token, 0)
     if options.num_return_sequences > 1 and not options.is_sampled:
@@ -255,7 +282,7 @@ def _validate(options: Options) -> None:
         )
 
 
-def _check_draft_options(options: Options, given: Mapping[str, Any], has_model: bool) -> None:
+def _check_draft_options(options: Options, given: Mapping[str, Any], has_model: bool, translates: bool) -> None:
     """Refuse those that the call's drafter, if it has one, cannot act on."""
     looks_up = options.prompt_lookup_num_tokens is not None
     exits = options.assistant_early_exit is not None
@@ -266,16 +293,17 @@ def _check_draft_options(options: Options, given: Mapping[str, Any], has_model: 
         raise ValueError(f"{first} and {second} are two drafters. Choose one.{cure * has_model}")
     has_model |= exits
     needs = {} if looks_up else {"max_matching_ngram_size": "`prompt_lookup_num_tokens`"}
-    if not has_model:
+    if not translates:
         names = ["assistant_lookbehind", "target_lookbehind", "assistant_prune_lm_head"]
         needs |= dict.fromkeys(names, "an `assistant_model` with its `assistant_tokenizer`")
+    if not has_model:
         names = ["fsd_threshold", "fsd_div_type", "num_assistant_tokens", "assistant_confidence_threshold"]
         names += [] if looks_up else ["num_assistant_tokens_schedule", "block_verification"]
         needs |= dict.fromkeys(names, "a draft model: pass `assistant_model`, or compile with `draft_model`")
     for name, cure in needs.items():
         neutral = (getattr(Options, name), _DEFAULTS.get(name), None if name == "block_verification" else 0)
         # A checkpoint's own draft length is only a preference.
-        if getattr(options, name) not in neutral and (name in given or name not in _DRAFT_LENGTH):
+        if getattr(options, name) not in neutral and (name in given or name not in _DRAFT_PREFERENCES):
             raise ValueError(f"`{name}` needs {cure}.")
 
 
@@ -287,7 +315,5 @@ def _warn_about_idle_options(options: Options, given: Mapping[str, Any]) -> None
         idle = [name for name in SAMPLING_ONLY if name in given and getattr(options, name) != getattr(neutral, name)]
         if idle:
             warnings.warn(f"Without `do_sample=True`, these have no effect: {', '.join(idle)}.", stacklevel=4)
-    if (options.output_scores or options.output_logits) and not (
-        options.return_dict_in_generate or options.output_logprobs
-    ):
+    if (options.output_scores or options.output_logits) and not options.returns_dict:
         warnings.warn("Scores and logits are returned only with `return_dict_in_generate=True`.", stacklevel=4)

@@ -19,6 +19,7 @@ class GenerateOutput(GenerateDecoderOnlyOutput):
 
     logprobs: Tensor | None = None  # (batch, steps), the model's
     sampled_logprobs: Tensor | None = None  # (batch, steps), after penalties, temperature and filters
+    confidences: Tensor | None = None  # (batch, steps), NaN after a row's end
     finish_reasons: list[str] | None = None
     stats: Stats | None = None
 
@@ -38,7 +39,7 @@ def make_output(input_ids: Tensor, requests: Sequence[Request], options: Options
 
     answers = [request.tokens[request.params.prompt_length :] for request in requests]
     sequences = torch.cat([input_ids, table(answers, options.padding, torch.long)], 1)
-    if not (options.return_dict_in_generate or options.output_logprobs):
+    if not options.returns_dict:
         return sequences
 
     stats.generated_tokens = sum(map(len, answers))
@@ -50,4 +51,6 @@ def make_output(input_ids: Tensor, requests: Sequence[Request], options: Options
     if options.output_logprobs:
         extras["logprobs"] = table([request.logprobs for request in requests], 0.0)
         extras["sampled_logprobs"] = table([request.sampled_logprobs for request in requests], 0.0)
+    if options.tracks_confidence:
+        extras["confidences"] = table([request.confidences for request in requests], torch.nan)
     return GenerateOutput(sequences=sequences, **extras)

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 from transformers import StopStringCriteria
 
+from ..engine.confidence import ConfidenceWatch
 from ..engine.request import Request
 from ..messages import check_integer
 from ..runners.base import Runner
 from ..sampling.params import SamplingParams
+from .early_stopping import stopping_threshold
 from .options import Options
 from .processors import host_processors, prefix_constraint
 
@@ -32,7 +34,7 @@ def make_requests(
     stop = _stop_rule(options.stop_strings, tokenizer)
     seeds = runner.agree(_seeds(options, len(lengths)))
     limits = _length_limits(lengths, options, runner.capacity)
-    returns_dict = options.return_dict_in_generate or options.output_logprobs
+    threshold = stopping_threshold(options, max(limit - length for limit, length in zip(limits, lengths, strict=True)))
     requests = []
     for index, (row, length, limit, seed) in enumerate(zip(left_padded, lengths, limits, seeds, strict=True)):
         prompt = row[-length:].tolist()
@@ -50,6 +52,7 @@ def make_requests(
                 min_length=options.min_length if options.min_new_tokens is None else length + options.min_new_tokens,
                 eos_token_ids=options.eos_token_id,
                 logprobs=options.output_logprobs,
+                confidence_measure=options.confidence_measure if options.tracks_confidence else None,
                 block_verification=options.block_verification,
                 fsd_threshold=min(options.fsd_threshold, FLOAT32_MAX),
                 fsd_div_type=options.fsd_div_type,
@@ -57,8 +60,18 @@ def make_requests(
                 sample_index=sample,
                 processors=processors,
             )
-            keep_scores, keep_logits = returns_dict and options.output_scores, returns_dict and options.output_logits
-            requests.append(Request(list(prompt), params, limit, stop, keep_scores, keep_logits))
+            requests.append(
+                Request(
+                    list(prompt),
+                    params,
+                    limit,
+                    stop,
+                    keep_scores=options.returns_dict and options.output_scores,
+                    keep_logits=options.returns_dict and options.output_logits,
+                    watch=None if threshold is None else ConfidenceWatch(options.window_size, threshold),
+                    reuses_prefix=options.num_return_sequences > 1,
+                )
+            )
     return requests
 
 

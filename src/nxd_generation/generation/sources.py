@@ -62,10 +62,6 @@ class ModelSource(ABC):
     @abstractmethod
     def tokenizer(self) -> Any: ...
 
-    @abstractmethod
-    def is_model(self, model: Any) -> bool:
-        """Whether that transformers model is this one."""
-
     def compiled_folder(self, config: NxDNeuronConfig, backend: str) -> Path | None:
         """Where graphs compiled for this config and back end were saved, if anywhere."""
         return None
@@ -112,9 +108,6 @@ class MemorySource(ModelSource):
 
     def tokenizer(self) -> Any:
         return self._tokenizer
-
-    def is_model(self, model: Any) -> bool:
-        return model is self._model
 
 
 class FolderSource(ModelSource):
@@ -175,9 +168,6 @@ class FolderSource(ModelSource):
     @functools.cached_property
     def _tokenizer(self) -> Any:
         return hub.read_tokenizer(self._folder)
-
-    def is_model(self, model: Any) -> bool:
-        return getattr(model, "name_or_path", None) == str(self._model_id)
 
     def compiled_folder(self, config: NxDNeuronConfig, backend: str) -> Path | None:
         if self._manifest is None:

@@ -14,6 +14,8 @@ from ..modeling.families import check_model, family_of, is_predictor
 from ..modeling.predictor import Predictor, check_predictor
 from ..modeling.sharding import Source
 from ..ops import Ops
+from ..sampling.constraints import constraints_width
+from .inputs import GraphInputs
 from .shapes import Buckets, GraphShape, few_buckets, plan_graphs
 
 DRAFT_FOLDER = "draft"
@@ -64,6 +66,16 @@ class Blueprint:
     def has_sampler(self) -> bool:
         """A fused draft always picks its tokens in the graph."""
         return self.config.on_device_sampling or self.is_fused
+
+    @property
+    def takes_constraints(self) -> bool:
+        return self.config.token_masks and self.has_sampler
+
+    def idle_inputs(self, shape: GraphShape) -> GraphInputs:
+        return GraphInputs.idle(shape, constraints_width(self.checkpoint.config.vocab_size) * self.takes_constraints)
+
+    def example_inputs(self, shape: GraphShape) -> tuple[torch.Tensor, ...]:
+        return self.idle_inputs(shape).tensors(self.has_sampler)
 
     def plan_graphs(self, defaults: Callable[[NxDNeuronConfig], Buckets] = few_buckets) -> list[GraphShape]:
         has_draft_cache = self.draft is not None and not self.predicts

@@ -81,7 +81,12 @@ class Graphs(nn.Module):
         return self
 
     def forward(
-        self, tokens: Tensor, spans: Tensor, settings: Tensor | None = None, uniforms: Tensor | None = None
+        self,
+        tokens: Tensor,
+        spans: Tensor,
+        settings: Tensor | None = None,
+        uniforms: Tensor | None = None,
+        constraints: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
         """Takes `GraphInputs`. Gives the logits (batch, steps, vocabulary shard), then the sampler's result.
 
@@ -90,9 +95,15 @@ class Graphs(nn.Module):
         """
         tokens, spans, shape = tokens.long(), spans.long(), self.shape
         starts, counts = spans[:, 1:2], spans[:, 2:]
+        if shape.kind == "copy":
+            return self._copy_slot(tokens, spans[0])
+        if shape.kind == "score":
+            return self._score(tokens, self._place(starts, counts, shape.width, spans[:, 0]))
         chooser = None
         if settings is not None and uniforms is not None:
-            chooser = Chooser(Settings.unpack(settings), self.target.vocabulary(tokens.device), self.config.max_topk)
+            chooser = Chooser(
+                Settings.unpack(settings), self.target.vocabulary(tokens.device), self.config.max_topk, constraints
+            )
             if shape.kind == "fused":
                 return self._draft_and_verify(tokens, starts, counts, chooser, uniforms[..., None])
 
@@ -110,6 +121,23 @@ class Graphs(nn.Module):
             offered = torch.arange(1, shape.width, device=tokens.device) < counts
             drafts = Drafts(fill(tokens[:, 1:].float(), offered, -1)[..., None])
         return logits, chooser.choose(logits, scores, uniforms[..., None], drafts)
+
+    def _copy_slot(self, tokens: Tensor, span: Tensor) -> tuple[Tensor, ...]:
+        """The slot's next step feeds the last token again, so the hidden states need no copy."""
+        for module in self.target.modules():
+            for name, state in list(module.named_buffers(recurse=False)):
+                setattr(module, name, self.ops.copy_slot(state, span))
+        if hasattr(self, "history"):
+            self.history = self.ops.copy_slot(self.history, span)
+        # Neuron cannot optimise the weights' layout if some graph reads no weight.
+        return (self.target.embed(tokens).float(),)
+
+    def _score(self, tokens: Tensor, at: Placement) -> tuple[Tensor, ...]:
+        """Every column's logits, and the log-probability (1, width - 1, 1) of the token in the next column."""
+        logits, vocabulary = self.target(tokens, at)[0], self.target.vocabulary(tokens.device)
+        if hasattr(self, "history"):
+            self._remember(tokens, at)
+        return logits, vocabulary.pick(vocabulary.log_softmax(logits[:, :-1]), tokens[:, 1:, None].float())
 
     def _draft_and_verify(
         self, tokens: Tensor, starts: Tensor, counts: Tensor, chooser: Chooser, uniforms: Tensor

@@ -5,16 +5,18 @@ from typing import NamedTuple
 
 from ..config import NxDNeuronConfig
 
+SCORE_WIDTH = 64  # it computes the logits of every column
+
 
 class GraphShape(NamedTuple):
-    kind: str  # prefill, decode, verify, fused or draft_prefill
+    kind: str  # prefill, decode, verify, fused, draft_prefill, score or copy
     batch: int
     width: int  # tokens a row
     context: int  # cache positions read
 
     @property
     def is_prefill(self) -> bool:
-        return self.kind in ("prefill", "draft_prefill")
+        return self.kind in ("prefill", "draft_prefill", "score")
 
     @property
     def drafts(self) -> int:
@@ -30,13 +32,14 @@ class Buckets(NamedTuple):
     cache: Sequence[int]
     batch: Sequence[int]
     draft_prefill: int = 0  # how many of the prefill widths a fused draft gets, narrowest first; 0 for all
+    is_sparing: bool = False  # the graph that copies a slot takes the place of a prefill graph
 
 
 def few_buckets(config: NxDNeuronConfig) -> Buckets:
     """For compilers that take minutes a graph: at most 5 prefill and 3 decode graphs, and 4 to speculate."""
     length = config.sequence_length
     ratio = 2 if length <= 4096 else 4
-    return Buckets((128, 512), [size for size in (length // ratio**2, length // ratio) if size >= 512], (), 1)
+    return Buckets((128, 512), [size for size in (length // ratio**2, length // ratio) if size >= 512], (), 1, True)
 
 
 def fine_buckets(config: NxDNeuronConfig) -> Buckets:
@@ -63,7 +66,13 @@ def plan_graphs(
         roomy = [context for context in contexts if context >= width]
         # A narrow graph serves short prompts and the tails of long ones, so two contexts are enough.
         chosen = roomy if width == widths[-1] else sorted({roomy[0], roomy[-1]})
+        if defaults.is_sparing and config.batch_size > 1 and len(chosen) == 3:
+            chosen = chosen[1:]
         graphs += [GraphShape("prefill", 1, width, context) for context in chosen]
+    if config.batch_size > 1:
+        graphs.append(GraphShape("copy", 1, 1, contexts[-1]))
+    if config.prompt_scoring:
+        graphs.append(GraphShape("score", 1, min(SCORE_WIDTH, contexts[-1]), contexts[-1]))
     if config.assistant_early_exit:
         # It is chosen call by call, so other drafters need a graph too. One context keeps the count down.
         graphs += [GraphShape("verify", batch, k, contexts[-1]) for batch in batches]

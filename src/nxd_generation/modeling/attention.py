@@ -8,10 +8,9 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from ..compat import attention_scale
-from ..ops import Ops, Placement
+from ..ops import ALIGNMENT, Ops, Placement
 
 IMPLEMENTATION = "nxd_static"
-ALIGNMENT = 32
 
 
 def cache_length(sequence_length: int) -> int:

@@ -1,10 +1,12 @@
 """What the engine asks of a model."""
 
+import bisect
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from ..sampling.params import SamplingParams
@@ -30,6 +32,7 @@ class Row:
     start: int
     params: SamplingParams
     wants_logits: bool = False
+    mask: np.ndarray | None = None  # a bit for each token that may come next
     max_drafts: int = 0
     min_confidence: float = 0.0  # a draft ends after a token less likely than this
     draft: Draft = field(default_factory=Draft)
@@ -43,7 +46,25 @@ class Outcome:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     sampled_logprobs: list[float] = field(default_factory=list)
+    confidences: list[float] = field(default_factory=list)
     logits: Tensor | None = None  # (steps, vocabulary)
+
+
+def common_prefix(a: list[int], b: list[int]) -> int:
+    """By bisection, since slices compare far faster than a loop over tokens."""
+    return bisect.bisect_left(range(1, min(len(a), len(b)) + 1), True, key=lambda n: a[:n] != b[:n])
+
+
+class Scored(NamedTuple):
+    logprob: float
+    top: list[tuple[int, float]]  # the likeliest tokens there, and their log-probabilities
+
+    @classmethod
+    def of(cls, token: int, logits: Tensor, top: int) -> "Scored":
+        """logits: (vocabulary,)."""
+        logprobs = logits.log_softmax(-1)
+        values, ids = logprobs.topk(min(top, len(logprobs)))
+        return cls(float(logprobs[token]), list(zip(ids.tolist(), values.tolist(), strict=True)))
 
 
 class Runner(ABC):
@@ -54,6 +75,7 @@ class Runner(ABC):
     speculation_length: int  # 0 without a verify graph
     returns_logits: bool = True
     continues: bool = True  # prefill can add to a slot
+    copies: bool = False  # one slot can be copied to another
     refills: bool = True  # a free slot can take a row while others are decoding
 
     @abstractmethod
@@ -73,6 +95,18 @@ class Runner(ABC):
     @abstractmethod
     def decode(self, rows: Sequence[Row], stats: Stats) -> list[Outcome]:
         """Each row has one token that its slot does not hold yet, and perhaps a draft to verify after it."""
+
+    def extend(self, row: Row, stats: Stats) -> None:
+        """Prefill a part of a prompt, after which nothing is chosen. Only if it `continues`."""
+        raise NotImplementedError
+
+    def score(self, row: Row, top: int, stats: Stats) -> list[Scored]:
+        """Extend the slot by all but the row's last token, and score each token that follows one of those."""
+        raise NotImplementedError
+
+    def copy(self, source: int, slot: int, length: int, stats: Stats) -> None:
+        """Only if it `copies`."""
+        raise NotImplementedError
 
     def agree(self, value: Any) -> Any:
         """The first process's `value`, where several run in step and must decide alike."""

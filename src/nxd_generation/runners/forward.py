@@ -52,6 +52,7 @@ class ForwardRunner(Runner):
             "frequency_penalty": params.frequency_penalty,
             "min_new_tokens": params.banned,
             "output_logprobs": params.logprobs,
+            "enable_conf and output_confidences": params.confidence_measure,
         }
         return [name for name, is_used in beyond.items() if is_used] + list(params.processors)
 

@@ -11,9 +11,10 @@ from ..backends.base import Backend
 from ..graphs.inputs import GraphInputs
 from ..graphs.shapes import GraphShape, GraphTable
 from ..sampling.choose import Result
+from ..sampling.constraints import pack_constraints
 from ..sampling.params import MIN_CONFIDENCE, SamplingParams
 from ..stats import Stats
-from .base import Draft, Outcome, Row, Runner
+from .base import Draft, Outcome, Row, Runner, Scored
 
 
 class GraphRunner(Runner):
@@ -23,6 +24,7 @@ class GraphRunner(Runner):
         self.max_prompt_length = self.config.max_context_length or self.capacity
         self.vocab_size = backend.blueprint.checkpoint.config.vocab_size
         self.speculation_length = self.config.speculation_length
+        self.copies = self.num_slots > 1
         self.graphs_used: set[GraphShape] = set()
         self._table = GraphTable(backend.shapes)
         self._is_loaded = self._is_spoilt = False
@@ -40,7 +42,7 @@ class GraphRunner(Runner):
             self._is_spoilt = False
 
     def samples(self, params: SamplingParams) -> bool:
-        return self.config.on_device_sampling and params.fits_graph(self.config.max_topk)
+        return self.config.on_device_sampling and params.fits_graph(self.config.max_topk, self.config.token_masks)
 
     def agree(self, value: Any) -> Any:
         return self.backend.agree(value)
@@ -48,12 +50,44 @@ class GraphRunner(Runner):
     def prefill(self, rows: Sequence[Row], stats: Stats) -> list[Outcome]:
         return [self._read(self.prefill_chunks("prefill", row, stats), [row], [0], stats)[0] for row in rows]
 
+    def extend(self, row: Row, stats: Stats) -> None:
+        self.prefill_chunks("prefill", row, stats)
+
+    def copy(self, source: int, slot: int, length: int, stats: Stats) -> None:
+        shape = self._table.find("copy", 1, 1, length)
+        inputs = self.backend.blueprint.idle_inputs(shape)
+        inputs.spans[0] = slot, source, length
+        self._call(shape, inputs, stats)
+
+    def score(self, row: Row, top: int, stats: Stats) -> list[Scored]:
+        scored: list[Scored] = []
+        while (start := row.start + len(scored)) < len(row.tokens) - 1:
+            if not self.config.prompt_scoring:
+                (outcome,) = self.decode([Row(row.slot, row.tokens[: start + 1], start, row.params, True)], stats)
+                assert outcome.logits is not None
+                scored.append(Scored.of(row.tokens[start + 1], outcome.logits[0], top))
+                continue
+            shape = self._table.find("score", 1, 1, 1)
+            inputs, tokens = self.backend.blueprint.idle_inputs(shape), row.tokens[start : start + shape.width]
+            inputs.tokens[0, : len(tokens)], inputs.spans[0] = tokens, (row.slot, start, len(tokens) - 1)
+            outputs = self._call(shape, inputs, stats)
+            stats.prefill_positions += shape.width
+            logprobs = self._fetch(outputs[1], stats)[0, : len(tokens) - 1, 0]
+            if logprobs.isnan().any():
+                self._report_nan("model")
+            if top:
+                logits = self._fetch(outputs[0], stats, is_sharded=True)[0]
+                scored += [Scored.of(token, each, top) for token, each in zip(tokens[1:], logits, strict=False)]
+            else:
+                scored += [Scored(logprob, []) for logprob in logprobs.tolist()]
+        return scored
+
     def prefill_chunks(self, kind: str, row: Row, stats: Stats) -> Sequence[Any]:
         """Gives the last chunk's outputs."""
         start = row.start
         while True:
             shape, count = self._table.next_chunk(kind, start, len(row.tokens))
-            inputs = GraphInputs.idle(shape)
+            inputs = self.backend.blueprint.idle_inputs(shape)
             inputs.tokens[0, :count], inputs.spans[0] = row.tokens[start : start + count], (row.slot, start, count)
             start += count
             if start == len(row.tokens) and not row.wants_logits:
@@ -72,7 +106,7 @@ class GraphRunner(Runner):
         context = max(row.start + count for row, count in zip(rows, counts, strict=True))
         shape = self._table.find(kind, max(slots) + 1, max(counts), context)
 
-        inputs = GraphInputs.idle(shape)
+        inputs = self.backend.blueprint.idle_inputs(shape)
         for row, count in zip(rows, counts, strict=True):
             tokens = row.tokens[-2:] if kind == "fused" else row.tokens[-1:] + row.draft.tokens
             inputs.tokens[row.slot, : len(tokens)], inputs.spans[row.slot] = tokens, (row.slot, row.start, count)
@@ -135,6 +169,8 @@ def _set_sampling(inputs: GraphInputs, index: int, row: Row, shape: GraphShape) 
     params, position = row.params, len(row.tokens)
     inputs.settings[index] = params.packed
     inputs.settings[index, MIN_CONFIDENCE] = row.min_confidence
+    if (params.logit_bias or params.is_masked) and not row.wants_logits:
+        pack_constraints(inputs.constraints[index], params.logit_bias, row.mask)
     if params.is_sampled:
         drafting = range(shape.drafts if shape.kind == "fused" else 0)
         uniforms = params.uniforms(position, shape.drafts)
@@ -153,4 +189,5 @@ def _parse(steps: list[list[float]], row: Row, is_fused: bool) -> Outcome:
         [int(step[Result.TOKEN]) for step in steps],
         [step[Result.LOGPROB] for step in steps],
         [step[Result.SAMPLED_LOGPROB] for step in steps],
+        [step[Result.TOKEN_CONFIDENCE] for step in steps],
     )

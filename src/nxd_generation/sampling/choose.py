@@ -9,6 +9,8 @@ from torch import Tensor
 
 from ..ops import MASKED, at_least, constant, fill, zeros
 from .acceptance import TINY, accept_greedy, accept_sampled, at_step, is_offered, step_numbers
+from .confidence import candidates_confidence, top_k_confidence
+from .constraints import constrain
 from .draw import draw
 from .filters import filtered_probs
 from .fuzzy import divergence, is_close
@@ -24,8 +26,9 @@ class Result(IntEnum):
     SAMPLED_LOGPROB = 1
     OVERFLOW = 2  # the host has to redo this row from its logits
     LOGPROB = 3
-    DRAFT = 4  # -1 after the last
-    CONFIDENCE = 5
+    TOKEN_CONFIDENCE = 4  # DeepConf's
+    DRAFT = 5  # -1 after the last
+    CONFIDENCE = 6  # the draft's probability
 
 
 class Drafts(NamedTuple):
@@ -41,11 +44,16 @@ def is_set(flag: Tensor) -> Tensor:
 class Chooser:
     """Samples one call's rows. Logits and scores are (batch, steps, vocabulary), and tokens (batch, steps, 1)."""
 
-    def __init__(self, settings: Settings, vocabulary: Vocabulary, max_topk: int) -> None:
+    def __init__(
+        self, settings: Settings, vocabulary: Vocabulary, max_topk: int, constraints: Tensor | None = None
+    ) -> None:
+        self.constraints = constraints
         self.settings, self.vocabulary, self.max_topk, self.ops = settings, vocabulary, max_topk, vocabulary.ops
 
     def penalise(self, logits: Tensor, history: Tensor, positions: Tensor) -> Tensor:
         """history: (batch, context). positions: (batch, steps)."""
+        if self.constraints is not None:
+            logits = constrain(logits, self.constraints, self.vocabulary)
         return self.ops.only_if(
             self.settings.is_penalised,
             lambda: penalise(logits, history, positions, self.settings, self.vocabulary),
@@ -53,7 +61,7 @@ class Chooser:
         )
 
     def choose(self, logits: Tensor, scores: Tensor, uniforms: Tensor, drafts: Drafts | None = None) -> Tensor:
-        """Each row's next tokens; (batch, steps, 4), see Result. Without drafts there is one step.
+        """Each row's next tokens; (batch, steps, 5), see Result. Without drafts there is one step.
 
         uniforms: (batch, steps, 1), the first for the draw and one for each draft's acceptance.
         """
@@ -61,17 +69,22 @@ class Chooser:
         if drafts is not None:
             waived = self.waive(logits, scores, drafts)
             best = self.accept_greedy(best, drafts, waived)
-        greedy = torch.cat([best, zeros((*best.shape[:-1], 2), best)], -1)
+        greedy = torch.cat([best, zeros((*best.shape[:-1], 3), best)], -1)
 
         def sample() -> Tensor:
-            probs, overflow = filtered_probs(scores, self.settings, self.vocabulary, self.max_topk)
+            probs, overflow, candidates = filtered_probs(scores, self.settings, self.vocabulary, self.max_topk)
             if drafts is None or waived is None:
                 tokens = draw(probs, uniforms, self.vocabulary)
             else:
                 tokens = self.accept_sampled(probs, uniforms, drafts, waived)
                 overflow = torch.cat([overflow[:, :1], overflow[:, 1:] & is_offered(drafts.tokens)], 1)
             logprobs = at_least(self.vocabulary.pick(probs, tokens), TINY).log()
-            sampled = torch.cat([tokens, logprobs, overflow.float()], -1)
+            confidence = self.ops.only_if(
+                self.settings.by_candidates,
+                lambda: candidates_confidence(*candidates(), tokens, self.vocabulary),
+                zeros(tokens.shape, tokens),
+            )
+            sampled = torch.cat([tokens, logprobs, overflow.float(), confidence], -1)
             return torch.where(is_set(self.settings.is_sampled), sampled, greedy)
 
         return self._complete(self.ops.only_if(self.settings.is_sampled, sample, greedy), logits, scores)
@@ -118,7 +131,7 @@ class Chooser:
         greedy = torch.cat([best, confidence, zeros(scores.shape, scores)], -1)
 
         def sample() -> Tensor:
-            probs, _ = filtered_probs(scores, self.settings, self.vocabulary, self.max_topk)
+            probs = filtered_probs(scores, self.settings, self.vocabulary, self.max_topk).probs
             token = draw(probs, uniform, self.vocabulary)
             sampled = torch.cat([token, self.vocabulary.pick(probs, token), probs], -1)
             return torch.where(is_set(self.settings.is_sampled), sampled, greedy)
@@ -126,10 +139,10 @@ class Chooser:
         return self.ops.only_if(self.settings.is_sampled, sample, greedy)
 
     def _complete(self, picked: Tensor, logits: Tensor, scores: Tensor) -> Tensor:
-        """Add to picked (batch, steps, 3) the model's log-probability, and a greedy row's after penalties."""
+        """Add to picked (batch, steps, 4) what comes from the raw logits, and a greedy row's log-probability."""
         tokens, sampled = picked[..., :1], picked[..., 1:2]
         # A NaN in the model reaches every logit. The flag sends that row to the host, which reports it.
-        overflow = picked[..., 2:] + logits[..., :1].isnan()
+        overflow = picked[..., 2:3] + logits[..., :1].isnan()
 
         def compute() -> Tensor:
             raw, penalised = (self.vocabulary.pick(self.vocabulary.log_softmax(x), tokens) for x in (logits, scores))
@@ -137,7 +150,13 @@ class Chooser:
             return torch.cat([tokens, after, overflow, raw], -1)
 
         unreported = torch.cat([tokens, sampled, overflow, zeros(tokens.shape, tokens)], -1)
-        return self.ops.only_if(self.settings.logprobs, compute, unreported)
+        by_top_k, by_candidates = self.settings.by_top_k, picked[..., 3:]
+        confidence = self.ops.only_if(
+            by_top_k,
+            lambda: torch.where(is_set(by_top_k), top_k_confidence(logits, self.vocabulary), by_candidates),
+            by_candidates,
+        )
+        return torch.cat([self.ops.only_if(self.settings.logprobs, compute, unreported), confidence], -1)
 
 
 def _emit(drafts: Tensor, accepted: Tensor, final: Tensor) -> Tensor:

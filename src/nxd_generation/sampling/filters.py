@@ -1,13 +1,22 @@
 """Temperature, top-k, top-p and min-p as transformers defines them, without a sort."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 from torch import Tensor
 
-from ..ops import at_least, constant, fill, zeros
+from ..ops import MASKED, at_least, constant, fill, zeros
 from .params import Settings
 from .vocabulary import Vocabulary
 
 
-def filtered_probs(scores: Tensor, settings: Settings, vocabulary: Vocabulary, max_topk: int) -> tuple[Tensor, Tensor]:
+class Filtered(NamedTuple):
+    probs: Tensor
+    overflow: Tensor
+    candidates: Callable[[], tuple[Tensor, Tensor]]  # log-probabilities, which do not underflow, and where they hold
+
+
+def filtered_probs(scores: Tensor, settings: Settings, vocabulary: Vocabulary, max_topk: int) -> Filtered:
     """The distribution to draw from, and a flag (batch, steps, 1) where the nucleus overflows `max_topk`.
 
     scores: (batch, steps, vocabulary). Each filter becomes a cutoff, found among the `max_topk` best and applied to
@@ -29,12 +38,19 @@ def filtered_probs(scores: Tensor, settings: Settings, vocabulary: Vocabulary, m
     no_top_p = settings.top_p >= one
 
     # The best token weighs 1, so min-p needs no normalising.
-    weights = fill(weights, weights >= settings.min_p)
+    is_likely = weights >= settings.min_p
+    weights = fill(weights, is_likely)
     has_more = vocabulary.sum((weights > zero).float()) > constant(k, scores)
     overflow = ~no_top_p & (top[..., -1:] >= cutoff) & has_more
 
     weights = fill(weights, no_top_p | in_nucleus)
-    return weights / vocabulary.sum(weights), overflow
+    total = vocabulary.sum(weights)
+
+    def candidates() -> tuple[Tensor, Tensor]:
+        kept = (no_top_k | (scores >= kth)) & is_likely & (no_top_p | in_nucleus) & (scores > constant(MASKED, scores))
+        return fill(scores - top[..., :1], kept) / settings.temperature - total.log(), kept
+
+    return Filtered(weights / total, overflow, candidates)
 
 
 def _nucleus(top: Tensor, ids: Tensor, probs: Tensor, top_p: Tensor, vocabulary: Vocabulary) -> tuple[Tensor, Tensor]:

@@ -20,6 +20,7 @@ from .vocabulary import Vocabulary
 
 # transformers' order. The user's own processors run between the two.
 PROCESSORS = (
+    "logit_bias",
     "sequence_bias",
     "encoder_repetition_penalty",
     "repetition_penalty",
@@ -94,6 +95,8 @@ def _apply(processors: list[Processor], tokens: Sequence[int], scores: Tensor) -
 def _graph_equivalents(params: SamplingParams) -> dict[str, Processor]:
     """A processor for each setting that a graph can apply too."""
     stages: dict[str, Processor] = {}
+    if params.logit_bias:
+        stages["logit_bias"] = partial(_add_bias, *map(torch.tensor, zip(*params.logit_bias.items(), strict=True)))
     if params.repetition_penalty != 1:
         stages["repetition_penalty"] = RepetitionPenaltyLogitsProcessor(float(params.repetition_penalty))
     if params.presence_penalty or params.frequency_penalty:
@@ -109,6 +112,10 @@ def _graph_equivalents(params: SamplingParams) -> dict[str, Processor]:
     if params.min_p:
         stages["min_p"] = MinPLogitsWarper(params.min_p)
     return stages
+
+
+def _add_bias(ids: Tensor, values: Tensor, input_ids: Tensor, scores: Tensor) -> Tensor:
+    return scores.index_add(1, ids, values[None].float())
 
 
 def _penalise_new_tokens(params: SamplingParams, input_ids: Tensor, scores: Tensor) -> Tensor:

@@ -12,6 +12,8 @@ from torch import Tensor
 Processor = Callable[[Tensor, Tensor], Tensor]
 
 MAX_BANNED = 8  # how many EOS ids a graph can hold back
+MAX_BIASES = 64  # how many entries of `logit_bias` a graph takes
+MEASURES = ("top_k", "candidates")  # of token confidence
 DIVERGENCES = ("kl", "js", "draft_tokens", "tv")
 
 
@@ -34,6 +36,8 @@ class Settings(NamedTuple):
     fsd_threshold: Tensor
     divergence: Tensor
     min_confidence: Tensor
+    by_top_k: Tensor
+    by_candidates: Tensor
     banned: Tensor
 
     @classmethod
@@ -62,7 +66,11 @@ class SamplingParams:
     prompt_length: int = 0
     min_length: int = 0  # no EOS until the row is this long
     eos_token_ids: tuple[int, ...] = ()
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    is_masked: bool = False  # each step comes with a mask of the allowed tokens
     logprobs: bool = False
+    top_logprobs: int = 0
+    confidence_measure: str | None = None
     block_verification: bool = True
     fsd_threshold: float = 0.0
     fsd_div_type: str = "kl"
@@ -87,8 +95,20 @@ class SamplingParams:
     def divergence(self) -> int:
         return DIVERGENCES.index(self.fsd_div_type)
 
-    def fits_graph(self, max_topk: int) -> bool:
-        return not self.processors and self.top_k <= max_topk and len(self.banned) <= MAX_BANNED
+    @property
+    def by_top_k(self) -> bool:
+        return self.confidence_measure == "top_k"
+
+    @property
+    def by_candidates(self) -> bool:
+        return self.confidence_measure == "candidates"
+
+    def fits_graph(self, max_topk: int, takes_constraints: bool = False) -> bool:
+        if self.processors or self.top_logprobs or (self.by_candidates and not self.is_sampled):
+            return False
+        if (self.logit_bias or self.is_masked) and not takes_constraints:
+            return False
+        return self.top_k <= max_topk and len(self.banned) <= MAX_BANNED and len(self.logit_bias) <= MAX_BIASES
 
     @cached_property
     def packed(self) -> np.ndarray:

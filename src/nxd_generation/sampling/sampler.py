@@ -102,10 +102,10 @@ class Sampler(nn.Module):
         settings = Settings.unpack(zeros((len(logits), SETTINGS_WIDTH), logits))._replace(
             top_k=top_k, top_p=top_p, temperature=fill(temperature, ~greedy, 1)
         )
-        probs, overflow = filtered_probs(logits, settings, vocabulary, self.max_topk)
+        probs, overflow, _ = filtered_probs(logits, settings, vocabulary, self.max_topk)
         overflow = ~greedy & (overflow | (top_k > constant(self.max_topk, logits)))
         if on_host and overflow.any():
-            probs, _ = filtered_probs(logits, settings, vocabulary, vocabulary.size)
+            probs, _, _ = filtered_probs(logits, settings, vocabulary, vocabulary.size)
         token = torch.where(greedy, best, draw(probs, uniforms[:, None, None], vocabulary))
         return token if on_host else fill(token, ~overflow, -1)
 

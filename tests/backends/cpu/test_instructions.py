@@ -79,6 +79,8 @@ CASES = [
     (aten.tanh.default, lambda x: (torch.cat([x * 50, x, x / 1000]),)),
     (aten.cat.default, lambda x: ([x, x[..., :3]], -1)),
     (aten.mean.dim, lambda x: (x.abs(), [-1], True)),
+    (aten.sum.dim_IntList, lambda x: (x.abs(), [-1], True)),
+    (aten.amax.default, lambda x: (x - 9, [-1], True)),
     (aten.argmax.default, lambda x: (x.round(), -1, True)),
 ]
 
@@ -91,6 +93,15 @@ def test_small_operations_on_odd_sizes_and_strides(kernels, shape):
         out = torch.empty_like(expected)
         execute(kernels, *instructions.translate(op, out, args, {}, keep))
         torch.testing.assert_close(out, expected, atol=1e-30, rtol=5e-6, msg=lambda text, op=op: f"{op}: {text}")
+
+
+@pytest.mark.parametrize(("width", "k"), [(1, 1), (67, 67), (301, 20), (40001, 256)])
+def test_top_k_with_ties_and_in_any_order(kernels, width, k):
+    x = torch.stack([torch.randn(width), torch.randn(width).round(), torch.arange(width).float(), torch.zeros(width)])
+    values, indices = torch.empty(4, k), torch.empty(4, k, dtype=torch.long)
+    execute(kernels, *instructions.top_k(values, indices, x, k))
+    expected = x.sort(descending=True, stable=True)
+    assert values.equal(expected.values[:, :k]) and indices.equal(expected.indices[:, :k])
 
 
 def test_other_types_are_left_to_pytorch():

@@ -54,7 +54,7 @@ class CpuBackend(EagerBackend):
         self._programs = {shape: Program(*trace, arena, self._kernels) for shape, trace in traces.items()}
 
     def _trace(self, graphs: Graphs, ops: TracedOps, shape: GraphShape) -> tuple[list[Node], Sequence[Tensor], Any]:
-        inputs = self.example_inputs(shape)
+        inputs = self.blueprint.example_inputs(shape)
         graphs.shape = shape
         ops.tracer = tracer = Tracer([*inputs, *graphs.buffers()])
         with torch.no_grad(), tracer:

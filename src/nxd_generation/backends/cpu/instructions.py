@@ -12,7 +12,7 @@ aten = torch.ops.aten
 
 Words = list[int]
 
-Opcode = IntEnum("Opcode", "LINEAR WRITE_CACHE ATTENTION ELEMENTWISE MEAN ARGMAX", start=0)
+Opcode = IntEnum("Opcode", "LINEAR WRITE_CACHE ATTENTION ELEMENTWISE REDUCE ARGMAX TOP_K", start=0)
 FORMATS = (torch.float32, torch.bfloat16, torch.float16)
 FUNCTIONS = ("copy", "add", "sub", "mul", "div", "neg", "square", "cube", "rsqrt", "exp", "silu", "tanh")
 
@@ -25,6 +25,7 @@ _UNARY = {
     aten.silu.default: "silu",
     aten.tanh.default: "tanh",
 }
+_REDUCTIONS = (aten.mean.dim, aten.sum.dim_IntList, aten.amax.default)
 _POWERS = {2: "square", 3: "cube"}
 
 
@@ -122,17 +123,24 @@ def translate(op: Any, out: Tensor, args: Sequence[Any], kwargs: dict[str, Any],
         places = out.split([piece.shape[args[1]] for piece in args[0]], args[1])
         copies = [_elementwise("copy", place, piece, piece) for place, piece in zip(places, args[0], strict=True)]
         return [copy[0] for copy in copies if copy] if all(copies) else None
-    if op is aten.mean.dim and args[1] == [-1] and not kwargs:
-        return _along_rows(Opcode.MEAN, out, args[0])
+    if op in _REDUCTIONS and args[1] == [-1] and not kwargs:
+        return _along_rows(Opcode.REDUCE, out, args[0], _REDUCTIONS.index(op))
     if op is aten.argmax.default and tuple(args[1:2]) == (-1,):
         return _along_rows(Opcode.ARGMAX, out, args[0])
     return None
 
 
-def _along_rows(opcode: int, out: Tensor, x: Tensor) -> list[Words] | None:
+def top_k(values: Tensor, indices: Tensor, x: Tensor, k: int, *rest: Any) -> list[Words] | None:
+    if rest or x.dtype != torch.float32 or not all(each.is_contiguous() for each in (values, indices, x)):
+        return None
+    outputs = (_address(values, "values", (*x.shape[:-1], k)), _address(indices, "indices", values.shape, torch.int64))
+    return [[Opcode.TOP_K, x.data_ptr(), *outputs, x.numel() // x.shape[-1], x.shape[-1], k]]
+
+
+def _along_rows(opcode: int, out: Tensor, x: Tensor, *more: int) -> list[Words] | None:
     if x.dtype != torch.float32 or not x.is_contiguous() or not out.is_contiguous():
         return None
-    return [[opcode, x.data_ptr(), out.data_ptr(), out.numel(), x.shape[-1]]]
+    return [[opcode, x.data_ptr(), out.data_ptr(), out.numel(), x.shape[-1], *more]]
 
 
 def _elementwise(function: str, out: Tensor, a: Tensor, b: Tensor) -> list[Words] | None:

@@ -30,6 +30,10 @@ class TracedOps(HostOps):
     def embedding(self, ids: Tensor, weight: Tensor) -> Tensor:
         return self._record(_look_up, [ids, weight], (*ids.shape, weight.shape[1]))
 
+    def copy_slot(self, state: Tensor, span: Tensor) -> Tensor:
+        self.tracer.record(super().copy_slot, [state, span])
+        return state
+
     def write_cache(
         self, keys: Tensor, values: Tensor, key: Tensor, value: Tensor, at: Placement
     ) -> tuple[Tensor, ...]:

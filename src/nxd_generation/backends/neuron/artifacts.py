@@ -31,6 +31,7 @@ _SHAPING_FIELDS = (
     "max_topk",
     "on_device_sampling",
     "assistant_early_exit",
+    "token_masks",
 )
 
 

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ...config import NxDNeuronConfig
 from ...graphs.blueprint import Blueprint
-from ...graphs.inputs import GraphInputs
 from ...graphs.module import Graphs
 from ...graphs.shapes import GraphShape
 from ...messages import progress
@@ -48,9 +47,14 @@ class TracedGraphs(Graphs):
     min_outputs = 0
 
     def forward(
-        self, tokens: Tensor, spans: Tensor, settings: Tensor | None = None, uniforms: Tensor | None = None
+        self,
+        tokens: Tensor,
+        spans: Tensor,
+        settings: Tensor | None = None,
+        uniforms: Tensor | None = None,
+        constraints: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
-        outputs = super().forward(tokens, spans, settings, uniforms)
+        outputs = super().forward(tokens, spans, settings, uniforms, constraints)
         # The fillers differ, because the tracer merges equal outputs.
         fillers = (spans[0, :1] + number for number in range(1, self.min_outputs - len(outputs) + 1))
         return (*outputs, *fillers)
@@ -96,7 +100,7 @@ def compile_graphs(
         builder = nxd.ModelBuilder(graphs.zero_state())
         for shape in progress(shapes, "Tracing graphs"):
             graphs.shape = shape
-            builder.trace(args=GraphInputs.idle(shape).tensors(blueprint.has_sampler), tag=shape.name)
+            builder.trace(args=blueprint.example_inputs(shape), tag=shape.name)
         return builder.compile(
             priority_model_key=shapes[0].name if optimise_layout else None,
             compiler_workdir=str(workdir),

@@ -41,7 +41,7 @@ class XlaBackend(Backend):
 
     def _compile(self, graphs: Graphs, shape: GraphShape) -> _Executable:
         graphs.shape = shape
-        inputs = [tensor.to(self._device) for tensor in self.example_inputs(shape)]
+        inputs = [tensor.to(self._device) for tensor in self.blueprint.example_inputs(shape)]
         with torch.no_grad(), tracing(graphs):
             outputs, updates = call(graphs, inputs)
         results = [*outputs, *updates.values()]

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from ...graphs.blueprint import Blueprint
-from ...graphs.inputs import GraphInputs
 from ...graphs.module import Graphs
 from ...graphs.shapes import GraphShape
 from ...modeling.layers import frozen, stored_type
@@ -74,4 +73,4 @@ def lower_graphs(blueprint: Blueprint, shapes: Sequence[GraphShape]) -> Iterator
     use_placeholders(graphs, config.torch_dtype)
     for shape in shapes:
         graphs.shape = shape
-        yield shape, lower(graphs, GraphInputs.idle(shape).tensors(blueprint.has_sampler))
+        yield shape, lower(graphs, blueprint.example_inputs(shape))

@@ -2,11 +2,12 @@
 #include "attention.h"
 #include "elementwise.h"
 #include "linear.h"
+#include "reductions.h"
 
 constexpr int WORDS = 24;
 
 // In the order of Opcode in instructions.py.
-enum Opcode : Int { LINEAR, WRITE_CACHE, ATTENTION, ELEMENTWISE, MEAN, ARGMAX };
+enum Opcode : Int { LINEAR, WRITE_CACHE, ATTENTION, ELEMENTWISE, REDUCE, ARGMAX, TOP_K };
 
 template <class Instruction>
 static bool decode(const Int* words) {
@@ -22,7 +23,8 @@ static bool step(const Int* words) {
         case WRITE_CACHE: return decode<WriteCache>(words);
         case ATTENTION: return decode<Attention>(words);
         case ELEMENTWISE: return decode<Elementwise>(words);
-        case MEAN: return decode<Mean>(words);
+        case REDUCE: return decode<Reduce>(words);
+        case TOP_K: return decode<TopK>(words);
         case ARGMAX: return decode<Argmax>(words);
     }
     return false;

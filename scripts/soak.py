@@ -1,0 +1,95 @@
+"""Sends a server of its own many requests, with cancellations and malformed bodies, and checks that it stays sound.
+
+Usage: python scripts/soak.py MODEL [--requests N] [flags of `nxd-generation serve`]
+"""
+
+import argparse
+import contextlib
+import http.client
+import json
+import random
+import re
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+WORDS = ["tea", "river", "seven", "世界", "🙂", "because", "the", "blue"]
+MALFORMED = [b"", b"{", b"[]", b"\xff\xfe", b'{"prompt": 5}', b'{"prompt": "a", "n": 999}', b'{"prompt": "a", "x": 1}']
+EXTRAS = [{}, {}, {"temperature": 1.0, "top_p": 0.9}, {"n": 2}, {"logprobs": 2, "echo": True}, {"stop": ["e"]}]
+EXTRAS += [{"response_format": {"type": "json_object"}}, {"logit_bias": {"5": 4}, "presence_penalty": 1.0}]
+MAX_GROWTH = 0.03  # of resident memory, over the second half
+
+
+def connect(port: int) -> contextlib.closing:
+    return contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=120))
+
+
+def metric(port: int, name: str) -> float:
+    with connect(port) as connection:
+        connection.request("GET", "/metrics")
+        return float(re.search(rf"^{name} (.*)$", connection.getresponse().read().decode(), re.MULTILINE)[1])
+
+
+def attempt(port: int, number: int) -> str:
+    """What became of one request. Anything unexpected starts with FAULT."""
+    rng = random.Random(number)
+    kind = rng.choices(["whole", "streamed", "cancelled", "malformed"], [4, 3, 2, 1])[0]
+    body = {"prompt": " ".join(rng.choices(WORDS, k=rng.randint(1, 8))), "max_tokens": rng.randint(1, 8)}
+    body |= rng.choice(EXTRAS) | {"stream": kind == "streamed"}
+    if kind == "cancelled":
+        body |= {"max_tokens": 100, "stream": rng.random() < 0.5}
+    try:
+        with connect(port) as connection:
+            connection.request(
+                "POST", "/v1/completions", rng.choice(MALFORMED) if kind == "malformed" else json.dumps(body)
+            )
+            if kind == "cancelled":
+                time.sleep(rng.random() / 5)
+                return kind
+            response = connection.getresponse()
+            text = response.read().decode()
+    except (OSError, http.client.HTTPException) as error:
+        return f"FAULT: {kind}, {type(error).__name__}"
+    finished = len(re.findall(r'"finish_reason": ?"', text))
+    is_right = (
+        response.status == 400 if kind == "malformed" else response.status == 200 and finished == body.get("n", 1)
+    )
+    return kind if is_right else f"FAULT: {kind}, status {response.status}"
+
+
+def soak(port: int, requests: int) -> bool:
+    outcomes, memory = Counter(), []
+    with ThreadPoolExecutor(24) as pool:
+        for half in (range(requests // 2), range(requests // 2, requests)):
+            outcomes.update(pool.map(lambda number: attempt(port, number), half))
+            time.sleep(2)  # for the last cancellations
+            memory.append(metric(port, "process_resident_memory_bytes") / 2**20)
+    held = metric(port, "nxd_slots_busy") + metric(port, "nxd_queue_length")
+    print(
+        f"{dict(outcomes)}; {held:.0f} sequences still held; {memory[0]:.0f} MiB half way, {memory[1]:.0f} at the end"
+    )
+    return not (held or any("FAULT" in outcome for outcome in outcomes) or memory[1] > (1 + MAX_GROWTH) * memory[0])
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, default=2000)
+    args, flags = parser.parse_known_args()
+    command = [sys.executable, "-m", "nxd_generation", "serve", *flags, "--host", "127.0.0.1", "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            for line in server.stderr:
+                print(line, end="", file=sys.stderr)
+                if ready := re.match(r"Serving .*:(\d+)/v1", line):
+                    threading.Thread(target=sys.stderr.writelines, args=(server.stderr,), daemon=True).start()
+                    return 0 if soak(int(ready[1]), args.requests) else 1
+            return 1
+        finally:
+            server.terminate()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,133 @@
+"""The whole method, on one generate() call."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..engine.confidence import DEFAULT_WINDOW, SCORES
+from ..generation.early_stopping import share_to_keep
+from ..generation.mixin import NxDGenerationMixin
+from ..messages import check_choice, check_integer, check_number
+from .answers import EXTRACTORS
+from .supervisor import Supervisor
+from .voting import DeepThinkResult, Trace, count_votes
+
+SAMPLING = {"do_sample": True, "temperature": 0.6, "top_p": 0.95, "top_k": 0}  # the paper's
+_OURS = {
+    "num_return_sequences": "use `budget`",
+    "deepconf_variant": "use `variant`",
+    "deepconf_eta": "use `eta`",
+    "deepconf_warmup_confidences": "use `warmup_traces` or `threshold`",
+    "enable_conf": "use `mode`",
+    "output_confidences": "each trace has its `confidences`",
+    "return_dict_in_generate": "the result holds every trace",
+}
+
+
+def deep_think(
+    model: NxDGenerationMixin,
+    tokenizer: Any,
+    prompt: Any,
+    *,
+    mode: str = "online",
+    budget: int = 64,
+    warmup_traces: int = 16,
+    variant: str | None = None,
+    eta: float | None = None,
+    threshold: float | None = None,
+    window_size: int = DEFAULT_WINDOW,
+    consensus: float | None = 0.95,
+    score: str | None = "lowest_group",
+    extract_answer: str | Callable[[str], Any] = "auto",
+    on_trace: Callable[[Trace], None] | None = None,
+    **options: Any,
+) -> DeepThinkResult:
+    """Sample up to `budget` answers to `prompt`, and vote by confidence. See docs/deepconf.md.
+
+    `prompt` is a question, a list of chat messages, or token ids. `options` go to generate().
+    """
+    if not isinstance(model, NxDGenerationMixin):
+        raise TypeError(f"`model` must be one of our models; got {type(model).__name__}. Compile it with `from_model`.")
+    check_settings(mode, budget, warmup_traces, variant, eta, threshold, window_size, consensus, score, extract_answer)
+    for name in options.keys() & _OURS.keys():
+        raise ValueError(f"`{name}` is not an option of deep_think: {_OURS[name]}.")
+    if options.get("max_new_tokens") is not None:
+        check_integer("max_new_tokens", options["max_new_tokens"], 1)
+    is_online = mode == "online"
+    input_ids = torch.tensor([_encode(tokenizer, prompt)], dtype=torch.long)
+    if not options.keys() & {"max_new_tokens", "max_length"}:
+        options["max_length"] = model.neuron_config.sequence_length
+    supervisor = Supervisor(
+        decode=lambda tokens: tokenizer.decode(tokens, skip_special_tokens=True),
+        extract=extract_answer if callable(extract_answer) else EXTRACTORS[extract_answer],
+        score=score,
+        window=window_size,
+        warmup=min(warmup_traces, budget) if is_online else budget,
+        eta=share_to_keep(variant or ("high" if is_online else None), eta),
+        threshold=threshold,
+        consensus=consensus if is_online else None,
+        is_online=is_online,
+        on_trace=on_trace,
+    )
+    options = SAMPLING | options | {"num_return_sequences": budget, "output_confidences": True, "tokenizer": tokenizer}
+    stats = model.generate(input_ids, torch.ones_like(input_ids), **options, _supervisor=supervisor).stats
+    votes = count_votes(supervisor.traces, is_weighted=score is not None)
+    return DeepThinkResult(
+        answer=next(iter(votes), None),
+        votes=votes,
+        traces=supervisor.traces,
+        threshold=supervisor.threshold,
+        tokens_spent=stats.generated_tokens + supervisor.dropped_tokens,
+        occupancy=supervisor.busy_slots / supervisor.offered_slots if supervisor.offered_slots else 1.0,
+        stats=stats,
+    )
+
+
+def check_settings(
+    mode: str = "online",
+    budget: int = 1,
+    warmup_traces: int = 1,
+    variant: str | None = None,
+    eta: float | None = None,
+    threshold: float | None = None,
+    window_size: int = 1,
+    consensus: float | None = None,
+    score: str | None = None,
+    extract_answer: Any = "auto",
+) -> None:
+    """Raise for any that is wrong. The defaults pass."""
+    check_choice("mode", mode, ("online", "offline"))
+    check_integer("budget", budget, 1)
+    check_integer("warmup_traces", warmup_traces, 0)
+    share_to_keep(variant, eta)
+    if threshold is not None:
+        check_number("threshold", threshold)
+    elif mode == "online" and not warmup_traces:
+        raise ValueError("`warmup_traces=0` leaves no way to find a threshold. Pass `threshold` too.")
+    check_integer("window_size", window_size, 1)
+    if consensus is not None:
+        check_number("consensus", consensus, 0.5, 1)
+    check_choice("score", score, (*SCORES, None))
+    if mode == "online" and score not in ("lowest_group", None):
+        raise ValueError(f'Traces stop early by their lowest group. For `score={score!r}`, pass `mode="offline"`.')
+    if not callable(extract_answer):
+        check_choice("extract_answer", extract_answer, EXTRACTORS)
+
+
+def _encode(tokenizer: Any, prompt: Any) -> list[int]:
+    if not hasattr(tokenizer, "decode"):
+        raise TypeError(f"`tokenizer` must be a transformers tokenizer; got {type(tokenizer).__name__}.")
+    prompt = (
+        prompt.flatten().tolist() if hasattr(prompt, "flatten") and (prompt.ndim == 1 or len(prompt) == 1) else prompt
+    )
+    if isinstance(prompt, str) and prompt:
+        if not tokenizer.chat_template:
+            return tokenizer.encode(prompt)
+        prompt = [{"role": "user", "content": prompt}]
+    if isinstance(prompt, list) and prompt and all(isinstance(message, dict) for message in prompt):
+        text = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
+        return tokenizer.encode(text, add_special_tokens=False)
+    if not (isinstance(prompt, list) and prompt and all(isinstance(token, int) for token in prompt)):
+        raise ValueError(f"`prompt` must be one question, list of messages or row of token ids; got {prompt!r:.80}.")
+    return prompt

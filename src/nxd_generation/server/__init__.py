@@ -1,0 +1,1 @@
+"""An OpenAI-compatible server on the engine that generate() uses."""

@@ -1,0 +1,15 @@
+"""How the server behaves, apart from the model. It imports nothing heavy, so `--help` can show the defaults."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    served_model_name: str = ""
+    api_key: str | None = field(default=None, repr=False)
+    max_body_bytes: int = 2 * 2**20
+    max_n: int = 16
+    max_queue: int = 256
+    prefix_reuse: bool = True
+    prefill_budget: int = 256
+    drain_seconds: int = 60

@@ -1,0 +1,33 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from nxd_generation.cli.main import main
+from nxd_generation.cli.serve import listen
+
+
+@pytest.mark.slow
+def test_a_short_soak_passes(folder):
+    script = Path(__file__).parents[2] / "scripts/soak.py"
+    subprocess.run([sys.executable, script, folder, "--requests", "300", "--backend", "cpu"], check=True, timeout=600)
+
+
+def test_bench_reports_throughput_and_latency(folder, capsys):
+    flags = ["--server", "--backend", "eager", "--batch_size", "2", "--runs", "1", "--new_tokens", "4", "--json"]
+    assert main(["bench", str(folder), *flags]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert 0 < report["first_token_p50_seconds"] <= report["latency_p99_seconds"] and report["served_to_engine"] > 0
+
+
+def test_mistakes_are_reported_before_the_model_loads(folder, capsys):
+    with listen("127.0.0.1", 0) as taken:
+        port = str(taken.getsockname()[1])
+        for flags, message in (
+            (["--port", port], "Cannot listen"),
+            (["--api_key", ""], "is empty"),
+            (["--max_n", "0"], "max_n"),
+        ):
+            assert main(["serve", str(folder), *flags]) == 2 and message in capsys.readouterr().err
