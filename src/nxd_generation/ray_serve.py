@@ -11,12 +11,14 @@ from .cli.arguments import parse_arguments
 _replica: dict[str, Any] = {}  # each replica is a process
 
 
-async def _forward(scope: Any, receive: Any, send: Any) -> None:
+class _Forward:
     """Ray wants the app when the class is defined, and ours exists only once a replica has its flags."""
-    if scope["type"] == "http":
-        return await _replica["app"](scope, receive, send)
-    for _ in ("startup", "shutdown"):
-        await send({"type": f"{(await receive())['type']}.complete"})
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        if scope["type"] == "http":
+            return await _replica["app"](scope, receive, send)
+        for _ in ("startup", "shutdown"):
+            await send({"type": f"{(await receive())['type']}.complete"})
 
 
 async def _start(flags: list[str]) -> Any:
@@ -32,7 +34,7 @@ async def _start(flags: list[str]) -> Any:
     return worker
 
 
-@serve.ingress(_forward)
+@serve.ingress(_Forward())
 class Replica:
     async def __init__(self, flags: list[str]) -> None:  # type: ignore[misc]
         self._worker = await _start(flags)  # Ray sends no request before this returns

@@ -21,8 +21,8 @@ def served_model(source=None, draft=None, **fields):
 
 
 def paced(model):
-    """Gives a semaphore of which each graph call takes one."""
-    turns, run = threading.Semaphore(3), model._runner.backend.run
+    """Gives a semaphore of which each graph call takes one. It holds enough for the warm-up."""
+    turns, run = threading.Semaphore(2), model._runner.backend.run
     model._runner.backend.run = lambda *args: turns.acquire(timeout=120) and run(*args)
     return turns
 
