@@ -6,6 +6,7 @@ import torch
 import transformers
 from hypothesis import settings
 
+from nxd_generation.cli.main import main
 from tests.standin import Machine
 
 os.environ.setdefault("PJRT_DEVICE", "CPU")
@@ -40,3 +41,18 @@ def machine(tmp_path_factory, monkeypatch):
     made = Machine(tmp_path_factory.mktemp("machine"), monkeypatch)
     yield made
     made.close()
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs the command; gives its status, output and error output."""
+
+    def call(*arguments):
+        capsys.readouterr()
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return call

@@ -73,6 +73,7 @@ class NxDNeuronConfig:
     max_context_length: int | None = None
     tp_degree: int = 1
     torch_dtype: Any = torch.bfloat16
+    quantization: str | None = None
     target: str | None = None
     on_device_sampling: bool = False
     max_topk: int = 256
@@ -110,6 +111,7 @@ class NxDNeuronConfig:
         self._set("torch_dtype", parse_dtype(self.torch_dtype))
         for name in ("on_device_sampling", "output_logits", "continuous_batching", "token_masks", "prompt_scoring"):
             check_choice(name, getattr(self, name), (True, False))
+        check_choice("quantization", self.quantization, (None, "int8"))
         check_choice("padding_side", self.padding_side, ("left", "right"))
         check_choice("optimize_weight_layout", self.optimize_weight_layout, (None, True, False))
         if self.target is not None:

@@ -53,12 +53,20 @@ class Ops:
     def __init__(self, degree: int = 1) -> None:
         self.degree = degree
 
-    def linear(self, x: Tensor, weight: Tensor, out_features: int) -> Tensor:
-        """x (..., in) times weight (out, in), which a back end may hold in a layout of its own."""
-        return F.linear(x, weight)
+    def linear(self, x: Tensor, weight: Tensor, out_features: int, scale: Tensor | None = None) -> Tensor:
+        """x (..., in) times weight (out, in), which a back end may hold in a layout of its own.
 
-    def embedding(self, ids: Tensor, weight: Tensor) -> Tensor:
-        return F.embedding(ids, weight)
+        An int8 weight comes with the scale (out,) of each row.
+        """
+        if scale is None:
+            return F.linear(x, weight)
+        if x.dtype == torch.float16:  # the unscaled sums could overflow
+            return F.linear(x, weight.to(x.dtype) * scale[:, None])
+        return F.linear(x, weight.to(x.dtype)) * scale
+
+    def embedding(self, ids: Tensor, weight: Tensor, scale: Tensor | None = None) -> Tensor:
+        rows = F.embedding(ids, weight)
+        return rows if scale is None else rows.to(scale.dtype) * F.embedding(ids, scale[:, None])
 
     def put(self, state: Tensor, indices: tuple[Tensor, ...], values: Tensor) -> Tensor:
         """The updated state, which the caller rebinds. Neuron forbids writing in place."""

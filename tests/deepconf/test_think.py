@@ -2,6 +2,7 @@ import functools
 
 import numpy as np
 import pytest
+from transformers import GenerationConfig
 
 from nxd_generation import deep_think
 from tests.drafts import NO_GATE, pair
@@ -118,3 +119,22 @@ def test_no_answer_is_an_empty_result():
 def test_mistakes_are_refused(settings, message):
     with pytest.raises(ValueError, match=message):
         think(**settings)
+
+
+def test_traces_that_a_criterion_or_the_clock_ends_are_judged_too():
+    def criterion(input_ids, scores):
+        return input_ids.shape[1] >= len(PROMPT) + 2
+
+    result = think(mode="offline", budget=4, extract_answer=bool, stopping_criteria=[criterion])
+    assert [trace.has_vote for trace in result.traces] == [True] * 4
+    assert [len(trace.tokens) for trace in think(max_time=0).traces] == [1]
+
+
+def test_one_vote_is_no_consensus():
+    result = think(warmup_traces=0, threshold=0, consensus=0.95, extract_answer=lambda text: "same")
+    assert sum(trace.has_vote for trace in result.traces) == 2
+
+
+def test_a_generation_config_outranks_the_papers_settings():
+    config = GenerationConfig(do_sample=True, top_k=1)
+    assert len({trace.text for trace in think(generation_config=config, mode="offline").traces}) == 1

@@ -156,6 +156,9 @@ def test_every_constrained_answer_that_finishes_validates(server, on_host):
         ({"max_tokens": "5"}, "max_tokens"),
         ({"max_tokens": 2, "max_completion_tokens": 3}, "max_completion_tokens"),
         ({"stop": [""]}, "stop"),
+        ({"stop": "a", "min_tokens": 2}, "min_tokens"),
+        ({"response_format": {"type": "json_object", "schema": {}}}, "response_format.schema"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"const": 2**53 + 1}}}}, "beyond"),
         ({"logit_bias": {"301": 1}}, "logit_bias"),
         ({"top_logprobs": 2}, "needs `logprobs`"),
         ({"fsd_threshold": 0.1}, "fsd_threshold"),
@@ -216,3 +219,18 @@ def test_a_second_chat_turn_prefills_only_its_new_tokens_and_answers_as_a_cold_r
         for _ in range(2):
             cold = server.chat(messages, max_tokens=16)
             assert cold.choices == second.choices and not cold.usage.prompt_tokens_details.cached_tokens
+
+
+def test_a_schema_may_spell_a_special_token_and_one_that_fails_resets_nothing(server):
+    def ask(schema):
+        return server.chat(
+            HELLO, response_format={"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
+        )
+
+    assert json.loads(ask({"const": "<pad>"}).choices[0].message.content) == "<pad>"
+    server.complete(PROMPT * 4)
+    with pytest.raises(openai.BadRequestError, match="response_format"):
+        ask({"$ref": "#"})
+    (echoed,) = server.complete("<pad>x世", echo=True, logprobs=0, max_tokens=0).choices
+    assert echoed.logprobs.text_offset == [0, 5, 6, 7, 7]
+    assert server.complete(PROMPT * 4).usage.prompt_tokens_details.cached_tokens == 35

@@ -72,8 +72,8 @@ def test_a_failed_request_takes_no_other_with_it(caplog):
     source, poison = build_model(), 77
     source.get_input_embeddings().weight[poison] = float("nan")
     model = served_model(source)
-    turns, (good,) = paced(model), make_prompts(5)
-    assert poison not in good + solo(good, 30) + PROMPT + solo(PROMPT, 6)
+    turns, (good,) = paced(model), make_prompts(6, seed=3)
+    assert len(solo(good, 30)) == 30 and poison not in good + solo(good, 30) + PROMPT + solo(PROMPT, 6)
     with in_thread(model) as server, ThreadPoolExecutor() as pool:
         survivor = pool.submit(server.complete, good, max_tokens=30, logprobs=1)
         turns.release(3)

@@ -14,6 +14,7 @@ CONFIG_FLAGS: dict[str, dict[str, Any]] = {
     "batch_size": {"type": int, "help": "sequences at a time (default: 1)"},
     "sequence_length": {"type": int, "help": "prompt plus answer (default: the model's, up to 4096)"},
     "torch_dtype": {"help": "float32, bfloat16 or float16 (default: the checkpoint's)"},
+    "quantization": {"choices": ("int8",), "help": "8-bit weights, which is lossy (default: none)"},
     "on_device_sampling": {"action": argparse.BooleanOptionalAction, "help": "sample inside the graph (default: yes)"},
     "speculation_length": {"type": int, "help": "tokens that a round verifies (default with a draft: 5)"},
     "assistant_early_exit": {"type": int, "metavar": "N", "help": "draft with the model's own first N layers"},

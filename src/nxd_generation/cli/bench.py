@@ -30,14 +30,15 @@ _MEMORY_LINE = (
 )
 
 
-class _Clock:
+class Clock:
     """A streamer that notes when the prompt and each token arrive. It times both sides the same way."""
 
     def __init__(self) -> None:
         self.times: list[float] = []
 
     def put(self, tokens: Tensor) -> None:
-        self.times.append(time.perf_counter())
+        # One put may hold the prompt, a token for each row, or several accepted drafts.
+        self.times += [time.perf_counter()] * (tokens.shape[1] if self.times and tokens.ndim == 2 else 1)
 
     def end(self) -> None:
         pass
@@ -45,7 +46,7 @@ class _Clock:
 
 def _rates(model: Any, input_ids: Tensor, new_tokens: int) -> tuple[float, float]:
     """Prefill and decode, in tokens/s over all rows."""
-    clock, began = _Clock(), time.perf_counter()
+    clock, began = Clock(), time.perf_counter()
     options = {"max_new_tokens": new_tokens, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
     model.generate(input_ids, attention_mask=torch.ones_like(input_ids), streamer=clock, **options)
     _, first, *rest = clock.times

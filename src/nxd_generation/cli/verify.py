@@ -13,6 +13,7 @@ import transformers
 from torch import Tensor
 
 from ..messages import check_integer, progress
+from ..modeling.quantization import Quantized, dequantized_model
 from ..planning.host import local_target
 from ..sampling.params import SamplingParams
 from .loading import load_model, neuron_config, open_source
@@ -153,9 +154,11 @@ def _copy_agrees(model: Any, prompt: list[int]) -> bool:
 def _reference(folder: Path, model: Any, sequences: list[list[int]], steps: int) -> tuple[Tensor, float]:
     """transformers' float32 logits with the same weights, and the error allowed in the back end's arithmetic."""
     transformers.logging.disable_progress_bar()
-    reference = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, config=copy.deepcopy(model.config), dtype=model.neuron_config.torch_dtype
-    )
+    config, checkpoint = copy.deepcopy(model.config), model._runner.backend.blueprint.checkpoints["target"]
+    if isinstance(checkpoint, Quantized):
+        reference = dequantized_model(checkpoint).to(torch.float32 if model.backend == "cpu" else model.dtype)
+    else:
+        reference = transformers.AutoModelForCausalLM.from_pretrained(folder, config=config, dtype=model.dtype)
 
     @torch.no_grad()
     def score() -> Tensor:

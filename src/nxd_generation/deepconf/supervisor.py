@@ -10,6 +10,8 @@ from ..engine.request import Request
 from ..generation.early_stopping import warn_about_window
 from .voting import Trace, count_votes, has_consensus
 
+MIN_VOTES = 2  # one trace always agrees with itself
+
 
 @dataclass
 class Supervisor:
@@ -35,6 +37,7 @@ class Supervisor:
     busy_slots: int = 0
     offered_slots: int = 0
     _is_watching: bool = False
+    _judged: int = 0
 
     def __call__(self, engine: Engine, requests: Sequence[Request], stepped: Sequence[Request]) -> None:
         if engine.scheduler.waiting and engine.stats.decode_seconds:
@@ -45,20 +48,25 @@ class Supervisor:
                 return self._report_warm_up(requests)
             self._report_warm_up(requests)
             self._start_watching(engine, requests)
-        while len(self.traces) < len(requests):
-            if self.consensus and has_consensus(count_votes(self.traces, self.score is not None), self.consensus):
-                return self._call_off(engine, requests[len(self.traces) :])
-            if not requests[len(self.traces)].finish_reason:
+        while self._judged < len(requests):
+            if self._is_settled():
+                return self._call_off(engine, requests[self._judged :])
+            if not requests[self._judged].finish_reason:
                 return
-            self._add(requests[len(self.traces)])
+            self._add(requests[self._judged])
+
+    def _is_settled(self) -> bool:
+        if not self.consensus or sum(trace.has_vote for trace in self.traces) < MIN_VOTES:
+            return False
+        return has_consensus(count_votes(self.traces, self.score is not None), self.consensus)
 
     def _report_warm_up(self, requests: Sequence[Request]) -> None:
-        while len(self.traces) < self.warmup and requests[len(self.traces)].finish_reason:
-            self._add(requests[len(self.traces)])
+        while self._judged < self.warmup and requests[self._judged].finish_reason:
+            self._add(requests[self._judged])
 
     def _start_watching(self, engine: Engine, requests: Sequence[Request]) -> None:
         self._is_watching = True
-        if self.threshold is None and self.eta is not None:
+        if self.threshold is None and self.eta is not None and self.traces:
             self.threshold = cutoff([trace.score for trace in self.traces], self.eta)
         for trace in self.traces:
             self._grant_vote(trace)
@@ -77,15 +85,17 @@ class Supervisor:
         for request in requests:
             request.finish_reason = "consensus"
             engine.abort(request)
-            if request.num_generated:
-                self._add(request)
+            self._add(request)
 
     def _add(self, request: Request) -> None:
+        self._judged += 1
+        if not request.num_generated:  # it never got a slot
+            return
         tokens, reason = request.tokens[request.params.prompt_length :], str(request.finish_reason)
         text = self.decode(tokens)
         answer = None if reason in ("low_confidence", "consensus") else self.extract(text)
         score = float(SCORES[self.score or "lowest_group"](request.confidences, self.window))
-        is_warmup = self.is_online and len(self.traces) < self.warmup
+        is_warmup = self.is_online and self._judged <= self.warmup
         self.traces.append(Trace(text, tokens, request.confidences, reason, answer, score, is_warmup))
         if self._is_watching:
             self._grant_vote(self.traces[-1])

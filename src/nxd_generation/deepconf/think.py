@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ..compat import explicit_options
 from ..engine.confidence import DEFAULT_WINDOW, SCORES
 from ..generation.early_stopping import share_to_keep
 from ..generation.mixin import NxDGenerationMixin
@@ -56,7 +57,9 @@ def deep_think(
         check_integer("max_new_tokens", options["max_new_tokens"], 1)
     is_online = mode == "online"
     input_ids = torch.tensor([_encode(tokenizer, prompt)], dtype=torch.long)
-    if not options.keys() & {"max_new_tokens", "max_length"}:
+    config = options.get("generation_config")
+    given = (explicit_options(config) if config else {}) | options
+    if given.get("max_new_tokens") is None and given.get("max_length") is None:
         options["max_length"] = model.neuron_config.sequence_length
     supervisor = Supervisor(
         decode=lambda tokens: tokenizer.decode(tokens, skip_special_tokens=True),
@@ -70,7 +73,8 @@ def deep_think(
         is_online=is_online,
         on_trace=on_trace,
     )
-    options = SAMPLING | options | {"num_return_sequences": budget, "output_confidences": True, "tokenizer": tokenizer}
+    options |= {name: value for name, value in SAMPLING.items() if name not in given}
+    options |= {"num_return_sequences": budget, "output_confidences": True, "tokenizer": tokenizer}
     stats = model.generate(input_ids, torch.ones_like(input_ids), **options, _supervisor=supervisor).stats
     votes = count_votes(supervisor.traces, is_weighted=score is not None)
     return DeepThinkResult(

@@ -21,20 +21,19 @@ class Prefixes:
 
     def claim(self, request: Request, free: Collection[int]) -> None:
         """The request is about to write to its slot. Sets `cached` to what it can skip."""
-        if request.reuses_prefix:
-            shared = {slot: self._shared(holder, request) for slot, holder in self._holders.items()}
-            own = shared.get(request.slot, 0)
-            source = max(shared, key=shared.__getitem__, default=request.slot)
-            if self.keeps:
-                self._move_aside(request.slot, own, [slot for slot in free if slot != source])
-            best = shared.get(source, 0)
-            if self.runner.copies and best > own and (best - own >= MIN_COPY or best == len(request.tokens) - 1):
-                self.runner.copy(source, request.slot, best, self.stats)
-                own = best
-                if source in free and best >= self._holders[source].cached:
-                    del self._holders[source]  # this request now holds all of it
-            request.cached = request.reused = own
-            self.stats.reused_positions += own
+        holders = self._holders if request.reuses_prefix else {}
+        shared = {slot: self._shared(holder, request) for slot, holder in holders.items()}
+        source = max(shared, key=shared.__getitem__, default=request.slot)
+        own, best = shared.get(request.slot, 0), shared.get(source, 0)
+        if self.keeps:
+            self._move_aside(request.slot, own, [slot for slot in free if slot != source])
+        if self.runner.copies and best > own and (best - own >= MIN_COPY or best == len(request.tokens) - 1):
+            self.runner.copy(source, request.slot, best, self.stats)
+            own = best
+            if source in free and best >= holders[source].cached:
+                del holders[source]  # this request now holds all of it
+        request.cached = request.reused = own
+        self.stats.reused_positions += own
         self._holders.pop(request.slot, None)
         self._holders[request.slot] = request
 

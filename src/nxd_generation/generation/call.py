@@ -74,13 +74,13 @@ def run_call(
     started = time.perf_counter()
     while engine.has_work:
         stepped = engine.step()
-        if hooks.supervisor:
-            hooks.supervisor(engine, requests, stepped)
         engine.stats.first_token_seconds = engine.stats.first_token_seconds or time.perf_counter() - began
         if options.max_time is not None and runner.agree(time.perf_counter() - started > options.max_time):
             for request in requests:
                 engine.abort(request, "length")
         lockstep.advance(engine)
+        if hooks.supervisor:
+            hooks.supervisor(engine, requests, stepped)
     engine.stats.total_seconds = time.perf_counter() - began
     return make_output(input_ids, requests, options, engine.stats)
 

@@ -12,6 +12,7 @@ from ..modeling.checkpoint import Checkpoint, KeptOpen
 from ..modeling.decoder import Decoder
 from ..modeling.families import check_model, family_of, is_predictor
 from ..modeling.predictor import Predictor, check_predictor
+from ..modeling.quantization import Quantized
 from ..modeling.sharding import Source
 from ..ops import Ops
 from ..sampling.constraints import constraints_width
@@ -60,7 +61,10 @@ class Blueprint:
     @property
     def checkpoints(self) -> dict[str, Checkpoint]:
         """By the name of the decoder that each fills."""
-        return {"target": self.checkpoint} | ({"draft": self.draft} if self.draft else {})
+        stored = {"target": self.checkpoint} | ({"draft": self.draft} if self.draft else {})
+        if not self.config.quantization:
+            return stored
+        return {name: Quantized(checkpoint, self.config.torch_dtype) for name, checkpoint in stored.items()}
 
     @property
     def has_sampler(self) -> bool:
@@ -82,7 +86,8 @@ class Blueprint:
         return plan_graphs(self.config, defaults(self.config), self.is_fused, has_draft_cache)
 
     def kept_open(self) -> "Blueprint":
-        return Blueprint(KeptOpen(self.checkpoint), self.config, self.draft and KeptOpen(self.draft))
+        target, *draft = map(KeptOpen, self.checkpoints.values())
+        return Blueprint(target, self.config, *draft)
 
     def _contents(self) -> Iterator[tuple[Checkpoint, Decoder, list[Source]]]:
         """Every tensor that each decoder takes from its checkpoint, whole."""
@@ -93,10 +98,12 @@ class Blueprint:
     def check_weights(self) -> None:
         """Raise now, not after compiling, if a weight is missing or has the wrong shape."""
         for checkpoint, decoder, sources in self._contents():
+            if isinstance(checkpoint, Quantized):
+                sources, checkpoint = checkpoint.needs(sources), checkpoint.whole
             stored = {source.read(checkpoint).dtype for source in sources}
             checkpoint.check_all_used([source.name for source in sources] + decoder.idle_weights)
             is_rounded = self.config.torch_dtype != torch.float32 and stored != {self.config.torch_dtype}
-            if is_rounded and checkpoint is self.checkpoint:
+            if is_rounded and checkpoint is self.checkpoint and not self.config.quantization:
                 logger.warning(
                     "Rounding the weights to %s, so tokens may differ from transformers'. "
                     "`torch_dtype` sets this, and `get_neuron_config` keeps the checkpoint's type.",

@@ -23,6 +23,7 @@ from .families import family_of, text_model_config
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 HEAD = "lm_head.weight"
+INT8, SCALE = "_int8", "_scale"  # what a quantised matrix's name gains
 SHARD_BYTES = 2 * 2**30
 
 # Some checkpoints, GPT-2's among them, were saved from the model without its head.
@@ -42,6 +43,10 @@ class Checkpoint(ABC):
     @abstractmethod
     def read(self, name: str) -> Tensor:
         """The tensor itself or a memory map of it: never write to it."""
+
+    def holds(self, name: str) -> bool:
+        """Whether it is stored under that name."""
+        return False
 
     def check_all_used(self, used: Collection[str]) -> None:  # noqa: B027
         """Speak up about tensors that the architecture has no place for."""
@@ -85,26 +90,39 @@ class ConfigOnly(Checkpoint):
         raise ValueError(f"The weight `{name}` was asked of a model that was opened without weights.")
 
 
-class KeptOpen(Checkpoint):
+class View(Checkpoint):
+    """Another checkpoint, with some change."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.whole, self.config, self.is_tied = checkpoint, checkpoint.config, checkpoint.is_tied
+
+    def holds(self, name: str) -> bool:
+        return self.whole.holds(name)
+
+
+class KeptOpen(View):
     """Reads each tensor once, so that many ranks share one map of it."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.config, self.is_tied = checkpoint.config, checkpoint.is_tied
+        super().__init__(checkpoint)
         self._read = functools.cache(checkpoint.read)
+
+    def holds(self, name: str) -> bool:
+        return True  # whatever it was given can read
 
     def read(self, name: str) -> Tensor:
         return self._read(name)
 
 
-class PrunedHead(Checkpoint):
+class PrunedHead(View):
     """The same model, with a head that scores only `tokens` (n,)."""
 
     def __init__(self, checkpoint: Checkpoint, tokens: Tensor) -> None:
-        self.config, self.is_tied, self.head_size = checkpoint.config, False, len(tokens)
-        self._whole, self._tokens = checkpoint, tokens
+        super().__init__(checkpoint)
+        self.is_tied, self.head_size, self._tokens = False, len(tokens), tokens
 
     def read(self, name: str) -> Tensor:
-        return self._whole.read(name)[self._tokens] if name == HEAD else self._whole.read(name)
+        return self.whole.read(name)[self._tokens] if name == HEAD else self.whole.read(name)
 
 
 class ModelCheckpoint(Checkpoint):
@@ -114,19 +132,19 @@ class ModelCheckpoint(Checkpoint):
         if head is None:
             raise ValueError(f"{type(model).__name__} has no language-model head; load it with AutoModelForCausalLM.")
         self.is_tied = head.weight is model.get_input_embeddings().weight
-        self._tensors = {name: tensor for name, _, tensor in _text_model(model.state_dict())}
-        self._versions = {name: _version(tensor) for name, tensor in self._tensors.items()}
+        self.tensors = {name: tensor for name, _, tensor in _text_model(model.state_dict())}
+        self._versions = {name: _version(tensor) for name, tensor in self.tensors.items()}
 
     def check_all_used(self, used: Collection[str]) -> None:
-        if unused := _unused(self._tensors, used):
+        if unused := _unused(self.tensors, used):
             raise ValueError(f"The model has weights that its config does not describe: {unused}.")
 
     def read(self, name: str) -> Tensor:
-        if name not in self._tensors:
+        if name not in self.tensors:
             raise ValueError(f"The model has no weight `{name}`. If it carries adapters, merge them first.")
-        if _version(self._tensors[name]) != self._versions[name]:
+        if _version(self.tensors[name]) != self._versions[name]:
             raise ValueError(f"The weight `{name}` has changed since `from_model`. Call it again.")
-        return self._tensors[name].cpu()
+        return self.tensors[name].cpu()
 
 
 class FolderCheckpoint(Checkpoint):
@@ -161,8 +179,13 @@ class FolderCheckpoint(Checkpoint):
                 raise ValueError(f"{path} is damaged ({error}). Download or export the model again.") from None
         self._paths = {name: (key, path) for name, key, path in _text_model(paths)}
 
+    def holds(self, name: str) -> bool:
+        return any(key in self._paths for key in _spellings(name))
+
     def read(self, name: str) -> Tensor:
         stored = next((key for key in _spellings(name) if key in self._paths), None)
+        if stored is None and self.holds(name + INT8):
+            raise ValueError(f'{self.folder} was saved with int8 weights. Keep `quantization="int8"` in its config.')
         if stored is None:
             raise ValueError(f"The checkpoint in {self.folder} has no weight `{name}`; is it a causal language model?")
         stored, path = self._paths[stored]

@@ -15,7 +15,7 @@ from ..sampling.vocabulary import Vocabulary
 from .attention import IMPLEMENTATION, CachedAttention, Call, SharedAttention, cache_length
 from .checkpoint import Checkpoint
 from .families import family_of
-from .layers import Embedding, FusedProjection, Linear, Rotary, frozen
+from .layers import Embedding, FusedProjection, Linear, Matrix, Rotary, frozen
 from .sharding import Part, Source, split, split_heads
 
 PLAIN_CALL = {"use_cache": False, "output_attentions": False, "output_hidden_states": False, "return_dict": True}
@@ -34,7 +34,8 @@ class Head(nn.Module):
         if self.call.last is not None:
             hidden = hidden.gather(1, self.call.last[:, None, None].expand(-1, 1, hidden.shape[-1]))
         self.call.hidden = hidden
-        return self.ops.linear(hidden, self._table[0].weight, self.out_features)
+        (table,) = self._table
+        return self.ops.linear(hidden, table.weight, self.out_features, table.row_scale)
 
 
 class Decoder(nn.Module):
@@ -63,6 +64,9 @@ class Decoder(nn.Module):
         for index in range(config.num_hidden_layers):
             self._adapt_layer(index, shapes)
         self._adapt_the_rest()
+        for module in self.model.modules() if shapes.quantization else ():
+            if isinstance(module, Matrix):
+                module.quantize()
 
     def _replace(self, name: str, layer: type[Linear] | type[Embedding], **parts: Any) -> None:
         self.model.set_submodule(name, layer(self.ops, name, self.model.get_submodule(name), **parts))
@@ -147,7 +151,7 @@ class Decoder(nn.Module):
         """Each parameter that comes from the checkpoint: its module, its name there, and where to read it."""
         for path, module in self.model.named_modules():
             for name, parameter in list(module.named_parameters(recurse=False)):
-                if isinstance(module, Linear | Embedding):
+                if isinstance(module, Matrix):
                     yield module, name, module.sources[name]
                 elif not isinstance(module, Rotary):
                     yield module, name, Source(f"{path}.{name}", tuple(parameter.shape))

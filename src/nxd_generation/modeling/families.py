@@ -44,6 +44,10 @@ class Family:
     position_table: str | None = None
     per_layer_table: str | None = None  # token embeddings for each layer, if the config asks for them
     window: Callable[[PretrainedConfig, int], int] = _no_window
+    transposed: str | None = None  # matrices with this in their name are stored as (in, out)
+
+    def is_transposed(self, name: str) -> bool:
+        return self.transposed is not None and self.transposed in name
 
 
 FAMILIES = {
@@ -65,6 +69,7 @@ FAMILIES = {
         embedding="transformer.wte",
         rotary=None,
         position_table="transformer.wpe",
+        transposed=".c_",
     ),
 }
 

@@ -3,6 +3,7 @@
 Their parameters start on the meta device. `sources` says how each one is filled.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from ..ops import Ops, fill
 from ..sampling.vocabulary import Vocabulary
+from .checkpoint import INT8, SCALE
 from .sharding import Part, Source
 
 
@@ -24,31 +26,51 @@ def stored_type(weight: Tensor, dtype: torch.dtype) -> torch.dtype:
     return torch.int32 if weight.dtype == torch.int64 else weight.dtype
 
 
-def _placeholder(*shape: int) -> nn.Parameter:
-    return frozen(torch.empty(shape, device="meta"))
+def _placeholder(*shape: int, dtype: torch.dtype = torch.float32) -> nn.Parameter:
+    return frozen(torch.empty(shape, dtype=dtype, device="meta"))
 
 
-class Linear(nn.Module):
+class Matrix(nn.Module):
+    """A layer whose `weight` (rows, columns) a back end may lay out in its own way."""
+
+    weight: nn.Parameter
+    row_scale: nn.Parameter | None
+
+    def __init__(self, ops: Ops, source: Source, rows: int, columns: int) -> None:
+        super().__init__()
+        self.ops, self.sources = ops, {"weight": source}
+        self.weight, self.row_scale = _placeholder(rows, columns), None
+
+    def quantize(self) -> None:
+        source = self.sources["weight"]
+        channels = (*source.shape[:-2], source.shape[-1 if source.transposed else -2])
+        part = source.part if source.dim == 0 else None
+        self.sources["weight"] = replace(source, name=source.name + INT8)
+        self.sources["row_scale"] = replace(
+            source, name=source.name + SCALE, shape=channels, part=part, dim=0, transposed=False
+        )
+        self.weight, self.row_scale = _placeholder(*self.weight.shape, dtype=torch.int8), _placeholder(len(self.weight))
+
+
+class Linear(Matrix):
     """A rank's `outputs` of a linear layer, or its `inputs`, whose partial results are summed over ranks."""
 
     def __init__(
         self, ops: Ops, name: str, original: Any, outputs: Part | None = None, inputs: Part | None = None
     ) -> None:
-        super().__init__()
-        self.ops, self.is_partial = ops, inputs is not None
         transposed = not isinstance(original, nn.Linear)  # GPT-2's Conv1D
         stored = tuple(original.weight.shape)
         rows, columns = stored[::-1] if transposed else stored
-        self.out_features = outputs.size if outputs else rows
-        self.weight = _placeholder(self.out_features, inputs.size if inputs else columns)
-        self.sources = {"weight": Source(f"{name}.weight", stored, outputs or inputs, int(self.is_partial), transposed)}
+        source = Source(f"{name}.weight", stored, outputs or inputs, int(inputs is not None), transposed)
+        super().__init__(ops, source, outputs.size if outputs else rows, inputs.size if inputs else columns)
+        self.out_features, self.is_partial = len(self.weight), inputs is not None
         self.bias = None
         if original.bias is not None:
             self.bias = _placeholder(self.out_features)
             self.sources["bias"] = Source(f"{name}.bias", (rows,), outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.ops.linear(x, self.weight, self.out_features)
+        y = self.ops.linear(x, self.weight, self.out_features, self.row_scale)
         if self.is_partial and self.ops.degree > 1:
             y = self.ops.all_reduce(y.float()).to(y.dtype)
         return y if self.bias is None else y + self.bias
@@ -66,24 +88,21 @@ class FusedProjection(nn.ModuleList):
         return _Projections(projection(x) for projection in self)
 
 
-class Embedding(nn.Module):
+class Embedding(Matrix):
     """A table of which this rank holds `rows`, or all."""
 
     def __init__(self, ops: Ops, name: str, original: Any, rows: Part | None = None) -> None:
-        super().__init__()
-        self.ops = ops
         total, width = original.weight.shape
-        self.weight = _placeholder(rows.size if rows else total, width)
-        self.sources = {"weight": Source(f"{name}.weight", (total, width), rows)}
+        super().__init__(ops, Source(f"{name}.weight", (total, width), rows), rows.size if rows else total, width)
         self.scale = getattr(original, "scalar_embed_scale", 1)
 
     def forward(self, ids: Tensor, vocabulary: Vocabulary | None = None) -> Tensor:
         """ids: (batch, width). A table that is split needs the `vocabulary` to find its rows."""
         if vocabulary is None or self.ops.degree == 1:
-            vectors = self.ops.embedding(ids, self.weight)
+            vectors = self.ops.embedding(ids, self.weight, self.row_scale)
         else:
             rows, here = vocabulary.localise(ids.float())
-            vectors = self.ops.embedding(rows, self.weight)
+            vectors = self.ops.embedding(rows, self.weight, self.row_scale)
             vectors = self.ops.all_reduce(fill(vectors.float(), here[..., None])).to(vectors.dtype)
         return vectors if self.scale == 1 else vectors * self.scale
 

@@ -9,7 +9,7 @@ from ..graphs.shapes import GraphShape
 from ..messages import logger
 from ..modeling.attention import CachedAttention
 from ..modeling.decoder import Decoder
-from ..modeling.layers import Linear
+from ..modeling.layers import Linear, stored_type
 from ..ops import Ops
 from .host import logical_core_size
 from .instances import GIB, INSTANCES, chip_of, resolve_instance
@@ -84,13 +84,14 @@ def _activation_bytes(decoder: Decoder, shape: GraphShape) -> int:
 
 def _bytes_read(decoder: Decoder, shape: GraphShape) -> int:
     """What one decode step has to read: every matrix that it multiplies by, and its bucket of the cache."""
-    elements = decoder.vocab_width * decoder.config.hidden_size
-    for module in decoder.modules():
-        if isinstance(module, Linear):
-            elements += module.weight.numel()
-        elif isinstance(module, CachedAttention):
-            elements += 2 * module.keys[: shape.batch, :, : shape.context].numel()
-    return elements * decoder.dtype.itemsize
+    weights = decoder.vocab_width * decoder.config.hidden_size
+    weights += sum(module.weight.numel() for module in decoder.modules() if isinstance(module, Linear))
+    caches = (module.keys for module in decoder.modules() if isinstance(module, CachedAttention))
+    cached = sum(2 * keys[: shape.batch, :, : shape.context].numel() for keys in caches)
+    return (
+        weights * stored_type(decoder.model.get_submodule(decoder.family.embedding).weight, decoder.dtype).itemsize
+        + cached * decoder.dtype.itemsize
+    )
 
 
 def fitting_degrees(blueprint: Blueprint, target: str) -> list[int]:

@@ -153,6 +153,8 @@ class Preparer:
             logprobs=top is not None,
             top_logprobs=top or 0,
         )
+        if body.min_tokens and self.stops(body):
+            raise ValueError("`min_tokens` holds back only the EOS token, and cannot be used with `stop`.")
         request.stop = self.detokenizer.stop_rule(self.stops(body), length)
         request.next_mask = matcher and Masker(matcher.deep_copy(), length)
         request.reuses_prefix = self.settings.prefix_reuse

@@ -34,15 +34,16 @@ class _Strict(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
 
 
-class StreamOptions(_Strict):
+class StreamOptions(_Strict, extra="forbid"):
     include_usage: bool | None = None
+    include_obfuscation: bool | None = None  # padding, which changes no answer
 
 
 class JsonSchema(_Strict):
     rules: dict[str, Any] = Field(alias="schema")
 
 
-class ResponseFormat(_Strict):
+class ResponseFormat(_Strict, extra="forbid"):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 

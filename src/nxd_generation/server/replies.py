@@ -18,6 +18,7 @@ class _Entry(NamedTuple):
     token: int
     logprob: float | None  # None for a prompt's first token
     top: Sequence[tuple[int, float]]
+    is_echoed: bool = False
 
 
 class _Choice:
@@ -67,8 +68,14 @@ class _Choice:
 
     def _prompt_entries(self) -> list[_Entry]:
         tokens, scores = self.request.tokens, self.request.prompt_scores
-        rest = [_Entry(token, *score) for token, score in zip(tokens[1:], scores, strict=False)]
-        return [_Entry(tokens[0], None, ()), *rest] if self.request.scores_prompt else []
+        rest = [_Entry(token, *score, is_echoed=True) for token, score in zip(tokens[1:], scores, strict=False)]
+        return (
+            [_Entry(tokens[0], None, (), is_echoed=self._echoes_first()), *rest] if self.request.scores_prompt else []
+        )
+
+    def _echoes_first(self) -> bool:
+        """A start token that the tokenizer added is not part of the text."""
+        return self._prompt_text().encode().startswith(self.detokenizer.piece(self.request.tokens[0]))
 
     def _name(self, token: int) -> str:
         """Part of a character is written as OpenAI does, so that different tokens keep different names."""
@@ -89,15 +96,16 @@ class _Choice:
 
     def _completion_logprobs(self, entries: list[_Entry]) -> dict[str, Any]:
         lists: dict[str, list[Any]] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for token, logprob, top in entries:
+        for token, logprob, top, is_echoed in entries:
             best = None
             if logprob is not None:
                 logprob = max(logprob, LOWEST_LOGPROB)
                 best = {self._name(each): max(value, LOWEST_LOGPROB) for each, value in [*top, (token, logprob)]}
             for values, value in zip(lists.values(), (self._name(token), logprob, best, self._offset), strict=True):
                 values.append(value)
+            piece = self.detokenizer.piece(token) if is_echoed else self.detokenizer.visible(token)
             # Continuation bytes of UTF-8 start no character.
-            self._offset += sum(byte & 0xC0 != 0x80 for byte in self.detokenizer.visible(token))
+            self._offset += sum(byte & 0xC0 != 0x80 for byte in piece)
         return lists
 
 

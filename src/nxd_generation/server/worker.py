@@ -134,6 +134,9 @@ class Worker:
                 self.engine.abort(request)
 
     def _publish(self, request: Request) -> None:
+        if request in self._jobs and (error := getattr(request.next_mask, "error", None)):
+            self._jobs[request].fail(error)
+            self._drop(self._jobs[request])
         if request in self._jobs and (request.num_generated or request.finish_reason):
             job = self._jobs.pop(request) if request.finish_reason else self._jobs[request]
             self.metrics.observe(*job.publish(request))

@@ -30,10 +30,10 @@ def packed(kernels, weight):
     return pack(weight, torch.zeros(packed_shape(weight, kernels.panel), dtype=weight.dtype))
 
 
-def linear(kernels, x, weight):
+def linear(kernels, x, weight, scale=None):
     guarded = torch.full((len(x) * len(weight) + 64,), 7.0)
     out, panels = guarded[32:-32].view(len(x), -1), packed(kernels, weight)
-    execute(kernels, instructions.linear(kernels.panel, out, x, panels))
+    execute(kernels, instructions.linear(kernels.panel, out, x, panels, scale))
     assert (guarded[:32] == 7).all() and (guarded[-32:] == 7).all()
     return out
 
@@ -47,6 +47,23 @@ def test_linear_at_every_row_count_and_no_row_depends_on_it(kernels, dtype, colu
     torch.testing.assert_close(full, (x.double() @ weight.double().T).float(), atol=5e-5, rtol=1e-5)
     for rows in range(1, 27):
         assert linear(kernels, x[:rows], weight).equal(full[:rows])
+
+
+@pytest.mark.parametrize("rows", [1, 2, 5, 8, 13, 150])
+def test_int8_and_merged_projections(kernels, rows):
+    x, sizes = torch.randn(rows, 77), (333, 1, 40)
+    weights, scales = (
+        [torch.randint(-127, 128, (n, 77), dtype=torch.int8) for n in sizes],
+        [torch.rand(n) for n in sizes],
+    )
+    alone = [linear(kernels, x, *each) for each in zip(weights, scales, strict=True)]
+    torch.testing.assert_close(alone[0], (x.double() @ weights[0].double().T * scales[0]).float(), atol=2e-3, rtol=1e-5)
+    outs = [torch.empty(rows, n) for n in sizes]
+    matrices = [
+        each for weight, scale in zip(weights, scales, strict=True) for each in (packed(kernels, weight), scale)
+    ]
+    execute(kernels, instructions.linear(kernels.panel, *outs, x, *matrices))
+    assert all(map(torch.equal, outs, alone))
 
 
 @pytest.mark.parametrize(("kv_heads", "group", "dim", "window"), [(1, 1, 2, 0), (2, 3, 24, 0), (3, 5, 64, 37)])
@@ -117,7 +134,7 @@ def test_a_wrong_type_or_shape_raises(kernels):
         (torch.randn(3, 4), "`out`"),
     ]:
         with pytest.raises(ValueError, match=message):
-            instructions.linear(kernels.panel, out, x, weight)
+            instructions.linear(kernels.panel, out, x, weight, None)
 
 
 @pytest.mark.parametrize(("slot", "position"), [(1, 0), (-1, 0), (0, 64), (0, -1)])

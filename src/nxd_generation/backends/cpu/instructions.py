@@ -13,7 +13,8 @@ aten = torch.ops.aten
 Words = list[int]
 
 Opcode = IntEnum("Opcode", "LINEAR WRITE_CACHE ATTENTION ELEMENTWISE REDUCE ARGMAX TOP_K", start=0)
-FORMATS = (torch.float32, torch.bfloat16, torch.float16)
+FORMATS = (torch.float32, torch.bfloat16, torch.float16, torch.int8)
+MAX_MATRICES = 3
 FUNCTIONS = ("copy", "add", "sub", "mul", "div", "neg", "square", "cube", "rsqrt", "exp", "silu", "tanh")
 
 _BINARY = {aten.add.Tensor: "add", aten.sub.Tensor: "sub", aten.mul.Tensor: "mul", aten.div.Tensor: "div"}
@@ -38,20 +39,24 @@ def _address(tensor: Tensor, name: str, shape: Sequence[int], dtype: torch.dtype
     return tensor.data_ptr()
 
 
-def linear(panel: int, out: Tensor, x: Tensor, weight: Tensor) -> Words:
-    """x: (..., in). weight: (panels, in, panel). out: (..., out)."""
-    depth, columns = x.shape[-1], out.shape[-1]
-    dtype = weight.dtype if weight.dtype in FORMATS else torch.float32
-    return [
-        Opcode.LINEAR,
-        FORMATS.index(dtype),
-        _address(x, "x", x.shape),
-        _address(weight, "weight", (-(-columns // panel), depth, panel), dtype),
-        _address(out, "out", (*x.shape[:-1], columns)),
-        x.numel() // depth,
-        columns,
-        depth,
-    ]
+def linear(panel: int, *tensors: Any) -> Words:
+    """The outputs (..., out), then x (..., in), then for each output its weight (panels, in, panel) and scale (out,).
+
+    Only int8 weights have a scale.
+    """
+    count = len(tensors) // 3
+    x, weights, scales = tensors[count], tensors[count + 1 :: 2], tensors[count + 2 :: 2]
+    depth, dtype = x.shape[-1], weights[0].dtype if weights[0].dtype in FORMATS else torch.float32
+    words = [Opcode.LINEAR, FORMATS.index(dtype), _address(x, "x", x.shape), x.numel() // depth, depth, count]
+    for out, weight, scale in zip(tensors[:count], weights, scales, strict=True):
+        columns = out.shape[-1]
+        words += [
+            _address(weight, "weight", (-(-columns // panel), depth, panel), dtype),
+            0 if scale is None else _address(scale, "scale", (columns,)),
+            _address(out, "out", (*x.shape[:-1], columns)),
+            columns,
+        ]
+    return words
 
 
 def _cache(panel: int, keys: Tensor, values: Tensor, slots: Tensor, positions: Tensor) -> Words:

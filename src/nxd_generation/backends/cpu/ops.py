@@ -10,6 +10,7 @@ from torch import Tensor
 from ...ops import HostOps, Placement
 from ..distributed import all_gather, all_reduce
 from . import instructions
+from .merge import LINEAR
 from .trace import Kernel, Layout, Skip, Tracer
 
 
@@ -24,11 +25,11 @@ class TracedOps(HostOps):
         self.tracer.record(op, args, outputs=[out])
         return out
 
-    def linear(self, x: Tensor, weight: Tensor, out_features: int) -> Tensor:
-        return self._record(Kernel(instructions.linear), [x.contiguous(), weight], (*x.shape[:-1], out_features))
+    def linear(self, x: Tensor, weight: Tensor, out_features: int, scale: Tensor | None = None) -> Tensor:
+        return self._record(LINEAR, [x.contiguous(), weight, scale], (*x.shape[:-1], out_features))
 
-    def embedding(self, ids: Tensor, weight: Tensor) -> Tensor:
-        return self._record(_look_up, [ids, weight], (*ids.shape, weight.shape[1]))
+    def embedding(self, ids: Tensor, weight: Tensor, scale: Tensor | None = None) -> Tensor:
+        return self._record(_look_up, [ids, weight, scale], (*ids.shape, weight.shape[1]))
 
     def copy_slot(self, state: Tensor, span: Tensor) -> Tensor:
         self.tracer.record(super().copy_slot, [state, span])
@@ -63,9 +64,10 @@ class TracedOps(HostOps):
         return self._record(_select, [needed, computed, otherwise], computed.shape)
 
 
-def _look_up(ids: Tensor, packed: Tensor) -> Tensor:
+def _look_up(ids: Tensor, packed: Tensor, scale: Tensor | None) -> Tensor:
     panel = packed.shape[2]
-    return packed.transpose(1, 2)[ids // panel, ids % panel]
+    rows = packed.transpose(1, 2)[ids // panel, ids % panel]
+    return rows if scale is None else rows * scale[ids][..., None]
 
 
 def _nothing() -> None:

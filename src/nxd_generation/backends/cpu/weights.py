@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...graphs.blueprint import Blueprint
 from ...graphs.module import Graphs
-from ...modeling.layers import Embedding, Linear, frozen, stored_type
+from ...modeling.layers import Matrix, frozen, stored_type
 
 
 def pack(weight: Tensor, out: Tensor) -> Tensor:
@@ -28,10 +28,10 @@ def packed_shape(weight: Tensor, panel: int) -> torch.Size:
 def load_packed(graphs: Graphs, blueprint: Blueprint, panel: int) -> None:
     """Matrices keep their stored type, one after another in the order of use. Vectors become float32."""
     dtype = blueprint.config.torch_dtype
-    matrices = [module.weight for module in graphs.modules() if isinstance(module, Linear | Embedding)]
-    free = _allocate(sum(packed_shape(matrix, panel).numel() for matrix in matrices), dtype)
+    matrices = [module.weight for module in graphs.modules() if isinstance(module, Matrix)]
+    free = _allocate(sum(packed_shape(matrix, panel).numel() for matrix in matrices), stored_type(matrices[0], dtype))
     for module, name, weight in graphs.read_weights(blueprint):
-        if isinstance(module, Linear | Embedding) and name == "weight":
+        if isinstance(module, Matrix) and name == "weight":
             shape = packed_shape(weight, panel)
             setattr(module, name, frozen(pack(weight, free[: shape.numel()].view(shape))))
             free = free[shape.numel() :]

@@ -32,6 +32,7 @@ _SHAPING_FIELDS = (
     "on_device_sampling",
     "assistant_early_exit",
     "token_masks",
+    "quantization",
 )
 
 

@@ -102,12 +102,14 @@ static void attend(const Attention& op, Int row, Int kv_head, Int first, Int que
 
     const float *keys = c.keys + c.offset(row, kv_head), *values = c.values + c.offset(row, kv_head);
     const Int panel_size = c.dim * PANEL;
-    Product<Float32> scoring{vectors, c.dim, 1, keys, panel_size, PANEL, scores, stride, end, c.dim, 4 * panel_size};
+    Product<Float32> scoring{vectors, c.dim, 1, keys, panel_size, PANEL, scores, stride, end, c.dim,
+                             4 * panel_size, 4 * PANEL};
     multiply(scoring, queries, begin / PANEL, end / PANEL);
     float totals[MAX_ROWS];
     for (Int q = 0; q < queries; q++) totals[q] = weigh(scores + q * stride, begin, starts[q], stops[q], end, op.scale);
     Product<Float32> mixing{
-        scores + start, stride, 1, values + start * c.dim, PANEL, c.dim, vectors, c.dim, c.dim, stop - start, 1024};
+        scores + start, stride, 1, values + start * c.dim, PANEL, c.dim, vectors, c.dim, c.dim, stop - start,
+        4096, 4 * c.dim};
     multiply(mixing, queries, 0, ceil_div(c.dim, PANEL));
 
     for (Int q = 0; q < queries; q++) {

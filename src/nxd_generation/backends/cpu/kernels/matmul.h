@@ -31,6 +31,12 @@ struct BFloat16 {
     }
 };
 
+struct Int8 {
+    typedef int8_t Stored;
+    static constexpr bool INTERLEAVED = false;
+    INLINE void widen(const Stored* row, Vec& a, Vec& b) { a = widen_int8(row), b = widen_int8(row + LANES); }
+};
+
 template <class Format>
 struct Product {
     const float* x;
@@ -39,54 +45,67 @@ struct Product {
     Int w_panel, w_step;  // strides between panels, and along the sum
     float* out;
     Int out_row, columns, depth;
-    Int lookahead;  // how many elements of w to prefetch ahead
+    Int ahead, ahead_step;  // what to prefetch, in bytes: from a panel's start, and further with each step of the sum
+    const float* scale = nullptr;  // (columns,)
 };
 
+// Stores one row of a panel, of which only `count` columns may exist.
+static __attribute__((noinline)) void finish_slowly(Vec a, Vec b, float* out, const float* scale, Int count) {
+    float row[PANEL];
+    store(row, a), store(row + LANES, b);
+    for (Int i = 0; i < count; i++) out[i] = scale ? row[i] * scale[i] : row[i];
+}
+
+INLINE void finish(Vec a, Vec b, float* out, const float* scale, Int count) {
+    if (count < PANEL) return finish_slowly(a, b, out, scale, count);
+    if (scale) a *= load(scale), b *= load(scale + LANES);
+    store(out, a), store(out + LANES, b);
+}
+
+// The panels first_panel, first_panel + gap, ...
 template <class Format, int ROWS, int PANELS>
-static void multiply_tile(const Product<Format>& p, Int first_panel) {
+static void multiply_tile(const Product<Format>& p, Int first_panel, Int gap) {
     Vec sums[ROWS][PANELS][2] = {};
     const float* x = p.x;
     const typename Format::Stored* w = p.w + first_panel * p.w_panel;
-    for (Int k = 0; k < p.depth; k++, x += p.x_step, w += p.w_step) {
+    const char* ahead = reinterpret_cast<const char*>(w) + p.ahead;
+    const Int stride = gap * p.w_panel, x_row = p.x_row, x_step = p.x_step, w_step = p.w_step, ahead_step = p.ahead_step;
+    auto step = [&]() __attribute__((always_inline)) {
 #pragma GCC unroll 4
         for (int panel = 0; panel < PANELS; panel++) {
-            const typename Format::Stored* row = w + panel * p.w_panel;
-            __builtin_prefetch(row + p.lookahead, 0, 2);
-            if (PANEL * sizeof *row > 64) __builtin_prefetch(row + p.lookahead + PANEL / 2, 0, 2);
             Vec a, b;
-            Format::widen(row, a, b);
+            Format::widen(w + panel * stride, a, b);
 #pragma GCC unroll 12
             for (int r = 0; r < ROWS; r++) {
-                Vec factor = splat(x[r * p.x_row]);
+                Vec factor = splat(x[r * x_row]);
                 sums[r][panel][0] += factor * a;
                 sums[r][panel][1] += factor * b;
             }
         }
+        x += x_step, w += w_step;
+    };
+    // One prefetch for each cache line.
+    constexpr int ROW_BYTES = PANEL * sizeof *w, STEPS = ROW_BYTES < 64 ? 64 / ROW_BYTES : 1;
+    Int left = p.depth;
+    for (; left >= STEPS; left -= STEPS, ahead += STEPS * ahead_step) {
+#pragma GCC unroll 4
+        for (int panel = 0; panel < PANELS; panel++) {
+            __builtin_prefetch(ahead + panel * stride * sizeof *w, 0, 2);
+            if (ROW_BYTES > 64) __builtin_prefetch(ahead + panel * stride * sizeof *w + ahead_step / 2, 0, 2);
+        }
+#pragma GCC unroll 8
+        for (int i = 0; i < STEPS; i++) step();
     }
-    float results[ROWS][PANELS][PANEL];
+    for (; left; left--) step();
+
 #pragma GCC unroll 12
     for (int r = 0; r < ROWS; r++) {
 #pragma GCC unroll 4
         for (int panel = 0; panel < PANELS; panel++) {
-            store(results[r][panel], sums[r][panel][0]);
-            store(results[r][panel] + LANES, sums[r][panel][1]);
-        }
-    }
-    for (int r = 0; r < ROWS; r++) {
-        for (int panel = 0; panel < PANELS; panel++) {
-            const float* result = results[r][panel];
-            float ordered[PANEL];
-            if (Format::INTERLEAVED) {
-                for (int i = 0; i < LANES; i++) ordered[2 * i] = result[i], ordered[2 * i + 1] = result[LANES + i];
-                result = ordered;
-            }
-            Int column = (first_panel + panel) * PANEL;
-            float* out = p.out + r * p.out_row + column;
-            if (column + PANEL <= p.columns) {
-                memcpy(out, result, sizeof ordered);
-            } else {
-                memcpy(out, result, (p.columns - column) * sizeof(float));
-            }
+            Vec a = sums[r][panel][0], b = sums[r][panel][1];
+            if (Format::INTERLEAVED) interleave(a, b);
+            const Int column = (first_panel + panel * gap) * PANEL;
+            finish(a, b, p.out + r * p.out_row + column, p.scale ? p.scale + column : nullptr, p.columns - column);
         }
     }
 }
@@ -97,11 +116,14 @@ static void multiply(const Product<Format>& p, Int rows, Int first, Int last) {
     if constexpr (ROWS > 1) {
         if (rows < ROWS) return multiply<Format, ROWS - 1>(p, rows, first, last);
     }
-    // Few rows take several panels at once, or each multiply-add would wait for the one before it.
+    // Few rows take several panels at once, or each multiply-add would wait for the one before it. Each of those
+    // works through its own part of the range, so that it reads one unbroken stream.
     constexpr int PANELS = 4 * ROWS <= MAX_ROWS ? 4 : 2 * ROWS <= MAX_ROWS ? 2 : 1;
-    for (; first + PANELS <= last; first += PANELS) multiply_tile<Format, ROWS, PANELS>(p, first);
+    const Int gap = (last - first) / PANELS;
+    for (Int i = 0; i < gap; i++) multiply_tile<Format, ROWS, PANELS>(p, first + i, gap);
+    first += gap * PANELS;
     if constexpr (PANELS == 4) {
-        if (first + 2 <= last) multiply_tile<Format, ROWS, 2>(p, first), first += 2;
+        if (first + 2 <= last) multiply_tile<Format, ROWS, 2>(p, first, 1), first += 2;
     }
-    if (first < last) multiply_tile<Format, ROWS, 1>(p, first);
+    if (first < last) multiply_tile<Format, ROWS, 1>(p, first, 1);
 }

@@ -88,3 +88,25 @@ INLINE Vec widen_float16(const uint16_t* from) {
     return (Vec)((Bits)magnitude | ((half & 0x8000u) << 16));
 #endif
 }
+
+INLINE Vec widen_int8(const int8_t* from) {
+#if defined(__AVX512F__)
+    return (Vec)_mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i*)from)));
+#elif defined(__AVX2__)
+    return (Vec)_mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from)));
+#else
+    Vec v;
+    for (int i = 0; i < LANES; i++) v[i] = from[i];
+    return v;
+#endif
+}
+
+// From the even and the odd elements to the first and the second half.
+INLINE void interleave(Vec& a, Vec& b) {
+    Vec low, high;
+#pragma GCC unroll 16
+    for (int i = 0; i < LANES; i++) {
+        low[i] = (i % 2 ? b : a)[i / 2], high[i] = (i % 2 ? b : a)[(LANES + i) / 2];
+    }
+    a = low, b = high;
+}

@@ -1,0 +1,70 @@
+import copy
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from nxd_generation import NeuronModelForCausalLM
+from nxd_generation.backends.xla.hlo import parse_hlo
+from nxd_generation.backends.xla.rules import apply_rules
+from nxd_generation.graphs.blueprint import Blueprint
+from nxd_generation.modeling.checkpoint import ConfigOnly
+from nxd_generation.planning.plan import make_plan
+from tests.backends.parity import SHAPES, assert_graphs_match_eager
+from tests.backends.xla.test_lowering import lowered
+from tests.drafts import NO_GATE, fuse
+from tests.modeling.test_families import PROMPTS, assert_same_logits
+from tests.tiny import LLAMA_8B, answers, compile_model, neuron_config, run, tiny_model
+
+INT8 = {"quantization": "int8"}
+
+
+def rounded(model):
+    """The model with each output channel's weights on 255 even steps."""
+    model = copy.deepcopy(model)
+    for name, weight in model.named_parameters():
+        if weight.ndim == 2:
+            step = weight.abs().amax(0 if ".c_" in name else 1, keepdim=True) / 127
+            weight.copy_((weight / step).round() * step)
+    return model
+
+
+@pytest.mark.parametrize("backend", ["eager", "cpu"])
+@pytest.mark.parametrize("family", ["qwen2", "gpt2"])
+def test_it_equals_transformers_with_rounded_weights(family, backend):
+    ours = compile_model(tiny_model(family), backend, prefill_buckets=[8], batch_buckets=[4], **INT8)
+    assert_same_logits(rounded(tiny_model(family)), ours)
+
+
+def test_it_is_saved_in_8_bits_with_its_draft(tmp_path, command):
+    model = fuse(tiny_model("gpt2"), tiny_model("gpt2"), **INT8)
+    model.save_pretrained(tmp_path)
+    assert {x.dtype for x in load_file(tmp_path / "model.safetensors").values() if x.ndim == 2} == {torch.int8}
+    output = run(
+        NeuronModelForCausalLM.from_pretrained(tmp_path, backend="eager"), PROMPTS, max_new_tokens=9, **NO_GATE
+    )
+    assert output.answers == answers(model, PROMPTS, max_new_tokens=9) and output.stats.accepted_tokens == 18
+    assert "PASSED" in command("verify", tmp_path, "--new_tokens", 2, "--max_length", 20)[1]
+    with pytest.raises(ValueError, match="saved with int8 weights"):
+        NeuronModelForCausalLM.from_pretrained(tmp_path, neuron_config(speculation_length=4), "eager")
+
+
+def test_plan_counts_half_the_bytes():
+    configs = (neuron_config(torch_dtype="bfloat16", **fields) for fields in ({}, INT8))
+    whole, half = (make_plan(Blueprint(ConfigOnly(LLAMA_8B), config), "trn1") for config in configs)
+    assert half.weight_bytes / whole.weight_bytes == pytest.approx(0.5, abs=0.001)
+    assert half.tokens_per_second_bound[64] / whole.tokens_per_second_bound[64] == pytest.approx(2, abs=0.01)
+
+
+@pytest.mark.xla
+def test_the_graphs_pass_check_and_run_on_xla_and_the_stand_in(machine):
+    extras = {"token_masks": True, "prompt_scoring": True} | INT8
+    for shape, hlo in lowered("llama", tp_degree=2, torch_dtype="bfloat16", **extras).items():
+        assert [str(finding) for finding in apply_rules(parse_hlo(hlo))] == [], shape.name
+    assert_graphs_match_eager(tiny_model(), "xla", **extras)
+    machine.install_sdk().plug_in()
+    ours, eager = (
+        compile_model(tiny_model(), "neuron", tp_degree=2, **SHAPES, **extras),
+        compile_model(tiny_model(), **INT8),
+    )
+    assert answers(ours, PROMPTS, max_new_tokens=8) == answers(eager, PROMPTS, max_new_tokens=8)
