@@ -5,73 +5,18 @@ import functools
 import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, PreTrainedTokenizerFast
 
-from nxd_generation import NeuronModelForCausalLM, NxDNeuronConfig
+from nxd_generation import NeuronModelForCausalLM, NxDNeuronConfig, testing
 
-VOCAB = 301  # odd, and wider than one block of the draw
+VOCAB = 301
 PAD = 0
 
-_LLAMA_LIKE = {
-    "hidden_size": 48,
-    "intermediate_size": 70,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 6,
-    "num_key_value_heads": 3,
-    "head_dim": 8,
-    "max_position_embeddings": 256,
-}
-_WINDOWED = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}
-_GEMMA_4 = _LLAMA_LIKE | {
-    "num_hidden_layers": 4,
-    "layer_types": ["sliding_attention", "full_attention"] * 2,
-    "sliding_window": 8,
-    "global_head_dim": 16,
-    "final_logit_softcapping": 6.0,
-}
-FAMILIES = {
-    "gemma4_text": _GEMMA_4
-    | {
-        "num_kv_shared_layers": 2,
-        "use_double_wide_mlp": True,
-        "hidden_size_per_layer_input": 4,
-        "vocab_size_per_layer_input": VOCAB,
-    },
-    "gemma4_unified_text": _GEMMA_4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
-    "llama": _LLAMA_LIKE,
-    "granite": _LLAMA_LIKE | {"attention_multiplier": 0.3, "embedding_multiplier": 2.0, "logits_scaling": 0.5},
-    "mistral": _LLAMA_LIKE | {"sliding_window": 8},
-    "qwen2": _LLAMA_LIKE | _WINDOWED,
-    "qwen3": _LLAMA_LIKE | _WINDOWED | {"head_dim": 16},
-    "smollm3": _LLAMA_LIKE | {"no_rope_layer_interval": 2},
-    "gpt2": {"n_embd": 48, "n_layer": 2, "n_head": 3, "n_positions": 256, "scale_attn_by_inverse_layer_idx": True},
-}
+FAMILIES, build_model, randomise = testing._SETTINGS, testing.tiny_model, testing._randomise
 
 
 def each_family(names=FAMILIES):
     return [pytest.param(name, marks=[pytest.mark.transformers5] * name.startswith("gemma4")) for name in names]
-
-
-def build_model(family="llama", seed=0, **overrides):
-    """Weights are large enough that attention is sharp, so one wrong position changes the tokens."""
-    ids = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
-    config = AutoConfig.for_model(family, **{"vocab_size": VOCAB, **ids, **FAMILIES[family], **overrides})
-    return randomise(config, seed)
-
-
-def randomise(config, seed):
-    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
-    generator = torch.Generator().manual_seed(seed)
-    for name, parameter in model.named_parameters():
-        noise = torch.randn(parameter.shape, generator=generator)
-        is_scale = parameter.ndim == 1 and name.endswith("weight")
-        parameter.data = 1 + 0.2 * noise if is_scale else 0.25 * noise
-        if "gemma" in config.model_type and "embed_tokens" in name:
-            parameter.data *= 0.3  # they are scaled up, and would outweigh the layers
-    for name, buffer in model.named_buffers():
-        if name.endswith("layer_scalar"):
-            buffer.copy_(0.8 + 0.4 * torch.rand(1, generator=generator))
-    return model.requires_grad_(False)
 
 
 @functools.cache

@@ -1,6 +1,9 @@
-"""transformers' generate() on static graphs. The names in `__all__` are public; every submodule is internal."""
+"""transformers' generate() on static graphs. The names in `__all__` are public, as are
+`testing` and `ray_serve.build`. Every other submodule is internal.
+"""
 
 import importlib
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -13,7 +16,11 @@ if TYPE_CHECKING:
     from .runners.base import Draft
     from .sampling.sampler import Sampler, prepare_sampling_params
 
+# For transformers' `custom_generate=`: the folder that holds custom_generate/generate.py.
+CUSTOM_GENERATE = str(Path(__file__).parent)
+
 __all__ = [
+    "CUSTOM_GENERATE",
     "Draft",
     "Drafter",
     "NeuronModelForCausalLM",
@@ -40,6 +47,8 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "testing":
+        return importlib.import_module(".testing", __name__)
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(_MODULES[name], __name__), name)

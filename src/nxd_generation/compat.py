@@ -4,9 +4,16 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from torch import Tensor
 from transformers import AutoTokenizer, GenerationConfig, PretrainedConfig, PreTrainedTokenizerFast
 
 TRANSFORMERS_5 = int(transformers.__version__.split(".")[0]) >= 5
+
+# In a checkpoint: a mixture's name, and those of an expert's gate, up and down projections.
+EXPERT_NAMES = {
+    "mixtral": ("block_sparse_moe", "w1", "w3", "w2"),
+    "qwen3_moe": ("mlp", "gate_proj", "up_proj", "down_proj"),
+}
 
 _BOOKKEEPING = ("transformers_version",)
 
@@ -28,6 +35,28 @@ def rope_types(config: PretrainedConfig) -> set[str]:
     return {str(each.get("rope_type", each.get("type", "default"))) for each in by_layer or [parameters]}
 
 
+def original_length(config: PretrainedConfig) -> int:
+    parameters = getattr(config, "rope_parameters" if TRANSFORMERS_5 else "rope_scaling", None) or {}
+    own = getattr(config, "original_max_position_embeddings", None)
+    return own or parameters.get("original_max_position_embeddings") or config.max_position_embeddings
+
+
+def as_published(model_type: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A state dict under the names that checkpoints have. In memory, 5.x stacks the experts and renames them."""
+    if not TRANSFORMERS_5 or model_type not in EXPERT_NAMES:
+        return tensors
+    (block, gate, up, down), published = EXPERT_NAMES[model_type], {}
+    for name, tensor in tensors.items():
+        prefix, _, leaf = name.replace(".mlp.", f".{block}.").rpartition(".")
+        if not prefix.endswith(".experts"):
+            published[f"{prefix}.{leaf}"] = tensor
+            continue
+        for index, matrix in enumerate(tensor):
+            parts = zip((gate, up), matrix.chunk(2), strict=True) if leaf == "gate_up_proj" else [(down, matrix)]
+            published |= {f"{prefix}.{index}.{part}.weight": weight for part, weight in parts}
+    return published
+
+
 def check_release(model_type: Any) -> None:
     if not TRANSFORMERS_5 and str(model_type).startswith("gemma4"):
         raise ValueError(
@@ -38,12 +67,21 @@ def check_release(model_type: Any) -> None:
 
 def config_values(values: dict[str, Any]) -> dict[str, Any]:
     """A config.json's values for the installed release. 4.57 would ignore 5.x's rotary settings and use defaults."""
+    if not TRANSFORMERS_5 and isinstance(values.get("text_config"), dict):
+        return values | {"text_config": config_values(values["text_config"])}
     if TRANSFORMERS_5 or not values.get("rope_parameters"):
         return values
     values = dict(values)
     scaling = dict(values.pop("rope_parameters"))
-    if "rope_theta" in scaling:
-        values["rope_theta"] = scaling.pop("rope_theta")
+    if values.get("model_type") == "gemma3_text":
+        values["rope_local_base_freq"] = scaling["sliding_attention"]["rope_theta"]
+        scaling = dict(scaling["full_attention"])
+    old_names = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
+    for name in old_names.keys() & scaling.keys():
+        values[old_names[name] if values.get("model_type") == "gpt_neox" else name] = scaling.pop(name)
+    if values.get("model_type") == "phi3" and scaling.get("rope_type") == "longrope":
+        scaling = {"type": "longrope", **{name: scaling[name] for name in ("short_factor", "long_factor")}}
+        return values | {"rope_scaling": scaling}
     return values | {"rope_scaling": None if scaling.get("rope_type", "default") == "default" else scaling}
 
 

@@ -81,6 +81,8 @@ class NxDNeuronConfig:
     assistant_early_exit: int | None = None
     token_masks: bool = False
     prompt_scoring: bool = False
+    inputs_embeds: bool = False
+    allow_unlisted_family: bool = False
     output_logits: bool = False
     continuous_batching: bool = False
     padding_side: str = "right"
@@ -109,7 +111,7 @@ class NxDNeuronConfig:
             if getattr(self, name) is None or isinstance(getattr(self, name), _Followed):
                 self._set(name, _Followed(getattr(self, leader)))
         self._set("torch_dtype", parse_dtype(self.torch_dtype))
-        for name in ("on_device_sampling", "output_logits", "continuous_batching", "token_masks", "prompt_scoring"):
+        for name in (field.name for field in fields(self) if field.type is bool):
             check_choice(name, getattr(self, name), (True, False))
         check_choice("quantization", self.quantization, (None, "int8"))
         check_choice("padding_side", self.padding_side, ("left", "right"))

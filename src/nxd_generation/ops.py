@@ -27,6 +27,14 @@ class Placement(NamedTuple):
         return buffer[: len(self.slots)] if self.row_is_slot else buffer.index_select(0, self.slots)
 
 
+class Scoring(NamedTuple):
+    """From the products of queries and keys to attention's weights."""
+
+    scale: float
+    softcap: float = 0.0  # 0 is off
+    sinks: Tensor | None = None  # (heads,), scores that take weight and add no value
+
+
 def constant(value: float, like: Tensor) -> Tensor:
     """A 0-d tensor of `like`'s type. torch-xla lowers a Python float in a comparison to float64."""
     return torch.full((), value, dtype=like.dtype, device=like.device)
@@ -88,7 +96,7 @@ class Ops:
         return self.put(keys, indices, key), self.put(values, indices, value)
 
     def attention(
-        self, query: Tensor, keys: Tensor, values: Tensor, at: Placement, scale: float, window: int
+        self, query: Tensor, keys: Tensor, values: Tensor, at: Placement, scoring: Scoring, window: int
     ) -> Tensor:
         """Causal attention of query (batch, heads, width, dim) over the cache; gives (batch, width, heads, dim).
 
@@ -101,8 +109,14 @@ class Ops:
         visible = (distance >= 0) & (distance < window) if window else distance >= 0
         # The heads of a group become extra rows, so that no key is repeated.
         scores = query.reshape(batch, kv_heads, -1, dim) @ keys.transpose(2, 3)
-        scores = scores.float().reshape(batch, kv_heads, -1, width, at.context) * scale
-        weights = fill(scores, visible, MASKED).softmax(-1).to(values.dtype)
+        scores = scores.float().reshape(batch, kv_heads, -1, width, at.context) * scoring.scale
+        if scoring.softcap:
+            scores = (scores / scoring.softcap).tanh() * scoring.softcap
+        scores = fill(scores, visible, MASKED)
+        if scoring.sinks is not None:
+            sinks = scoring.sinks.float().reshape(1, kv_heads, -1, 1, 1).expand(batch, -1, -1, width, 1)
+            scores = torch.cat([scores, sinks], -1)
+        weights = scores.softmax(-1)[..., : at.context].to(values.dtype)
         mixed = weights.reshape(batch, kv_heads, -1, at.context) @ values
         return mixed.reshape(batch, heads, width, dim).transpose(1, 2)
 

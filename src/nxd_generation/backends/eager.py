@@ -9,6 +9,9 @@ from torch import Tensor
 from ..config import NxDNeuronConfig
 from ..graphs.module import Graphs
 from ..graphs.shapes import Buckets, GraphShape, fine_buckets
+from ..ops import Ops
+from ..planning import host
+from ..planning.instances import GIB
 from .base import Backend
 from .distributed import GlooOps, all_gather, broadcast, count_processes, join_ranks
 
@@ -29,9 +32,18 @@ class EagerBackend(Backend):
         join_ranks(self.config.tp_degree)
 
     def load(self) -> None:
-        self._graphs = Graphs(self.blueprint, GlooOps(self.config.tp_degree), self.dtype, self.rank).load(
-            self.blueprint
-        )
+        self._graphs = self._outline(GlooOps(self.config.tp_degree)).load(self.blueprint)
+
+    def _outline(self, ops: Ops) -> Graphs:
+        """The module without weights or state, once it is known that those fit."""
+        graphs = Graphs(self.blueprint, ops, self.dtype, self.rank)
+        weights, state, memory = graphs.weight_bytes() / GIB, graphs.state_bytes() / GIB, host.memory_bytes() / GIB
+        if weights + state > memory:
+            raise ValueError(
+                f"The model needs {weights:.1f} GiB for weights and {state:.1f} GiB for its cache, and this machine "
+                f'has {memory:.1f} GiB. Lower `batch_size` or `sequence_length`, or set `quantization="int8"`.'
+            )
+        return graphs
 
     def run(self, shape: GraphShape, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         self._graphs.shape = shape

@@ -28,6 +28,9 @@ class Answerer:
         self.assistant = open_assistant(args)
         if args.prompt_lookup_num_tokens or self.assistant:
             config_defaults["speculation_length"] = (args.prompt_lookup_num_tokens or 4) + 1
+        beams = args.num_beams or source.generation_config().num_beams or 1
+        self.streams = beams == 1
+        config_defaults.setdefault("batch_size", max(beams, 1))
         self.config, self.tokenizer = neuron_config(args, source, **config_defaults), source.tokenizer()
         if args.assistant_early_exit or not (args.prompt_lookup_num_tokens or self.assistant):
             self.options["assistant_early_exit"] = self.config.assistant_early_exit
@@ -82,13 +85,17 @@ class Answerer:
         output = model.generate(
             input_ids,
             torch.ones_like(input_ids),
-            streamer=TextStreamer(self.tokenizer, skip_prompt=True, skip_special_tokens=True),
+            streamer=TextStreamer(self.tokenizer, skip_prompt=True, skip_special_tokens=True) if self.streams else None,
             return_dict_in_generate=True,
             num_return_sequences=1,
             **options,
         )
-        say(_summary(len(prompt), output.stats, output.finish_reasons[0]))
-        return self.tokenizer.decode(output.sequences[0, len(prompt) :], skip_special_tokens=True)
+        text = self.tokenizer.decode(output.sequences[0, len(prompt) :], skip_special_tokens=True)
+        if self.streams:
+            say(_summary(len(prompt), output.stats, output.finish_reasons[0]))
+        else:
+            print(text)
+        return text
 
 
 def _summary(prompt_length: int, stats: Stats, reason: str) -> str:

@@ -20,6 +20,11 @@ CONFIG_FLAGS: dict[str, dict[str, Any]] = {
     "assistant_early_exit": {"type": int, "metavar": "N", "help": "draft with the model's own first N layers"},
     "token_masks": {"action": argparse.BooleanOptionalAction, "help": "apply masks and logit_bias in the graph"},
     "prompt_scoring": {"action": argparse.BooleanOptionalAction, "help": "add a graph that scores given text"},
+    "inputs_embeds": {"action": argparse.BooleanOptionalAction, "help": "add a graph that takes embeddings"},
+    "allow_unlisted_family": {
+        "action": argparse.BooleanOptionalAction,
+        "help": "compare it with transformers, and run it",
+    },
     "max_topk": {"type": int, "help": "how many tokens the graph ranks (default: 256)"},
     "prefill_buckets": {"type": int, "nargs": "+", "metavar": "N", "help": "widths of the prefill graphs"},
     "cache_buckets": {"type": int, "nargs": "+", "metavar": "N", "help": "cache lengths that graphs read"},
@@ -37,6 +42,7 @@ GENERATE_FLAGS: dict[str, dict[str, Any]] = {
     "min_p": {"type": float},
     "seed": {"type": int},
     "repetition_penalty": {"type": float},
+    "num_beams": {"type": int, "metavar": "N", "help": "beam search, which does not stream"},
     "stop_strings": {"action": "append", "metavar": "TEXT", "help": "may be repeated"},
     "num_assistant_tokens": {"type": int, "help": "drafts a round; 0 turns the draft off"},
     "num_assistant_tokens_schedule": {"metavar": "NAME", "help": "constant, heuristic, heuristic_transient or auto"},
@@ -133,11 +139,15 @@ def _build_parser() -> argparse.ArgumentParser:
     export = _command(commands, "export", "Compile a model and save it.", "MODEL OUTPUT")
     export.add_argument("--task", choices=("auto", "text-generation"), help="as in optimum-cli; both mean the same")
 
-    generate = _command(commands, "generate", "Stream the answer to one prompt.")
+    generate = _command(commands, "generate", "Stream the answer to one prompt, or answer a file of them.")
     think = _command(commands, "think", "Sample many answers to one prompt, drop the unsure ones, and vote.")
     for each in (generate, think):
         each.add_argument("-p", "--prompt", help="default: standard input")
         each.add_argument("--raw", action="store_true", help="continue the text, without the chat template")
+    generate.add_argument("--input", metavar="FILE", help="many prompts: JSON Lines, or plain text with one a line")
+    generate.add_argument(
+        "--output", metavar="FILE", help="for their results, as JSON Lines (default: standard output)"
+    )
     _add_generation_flags(generate)
     _add_generation_flags(think, "Defaults: 8 slots, temperature 0.6, top-p 0.95 and up to 1024 tokens a trace.")
     for flag, settings in THINK_FLAGS.items():

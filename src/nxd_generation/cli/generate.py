@@ -4,6 +4,7 @@ import sys
 from argparse import Namespace
 
 from ..backends.distributed import count_processes
+from . import batch
 from .answering import Answerer
 from .loading import open_source
 
@@ -18,6 +19,10 @@ def read_prompt(args: Namespace) -> str:
 
 
 def run(args: Namespace) -> None:
+    if args.input is not None:
+        return batch.run(args)
+    if args.output is not None:
+        raise ValueError("--output needs --input. For one prompt, redirect standard output.")
     text = read_prompt(args)
     answerer = Answerer(args, open_source(args))
     answerer.answer(answerer.encode_question(text))

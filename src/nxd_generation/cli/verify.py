@@ -13,7 +13,8 @@ import transformers
 from torch import Tensor
 
 from ..messages import check_integer, progress
-from ..modeling.quantization import Quantized, dequantized_model
+from ..modeling.quantization import Quantized
+from ..modeling.reference import reference_model
 from ..planning.host import local_target
 from ..sampling.params import SamplingParams
 from .loading import load_model, neuron_config, open_source
@@ -156,9 +157,11 @@ def _reference(folder: Path, model: Any, sequences: list[list[int]], steps: int)
     transformers.logging.disable_progress_bar()
     config, checkpoint = copy.deepcopy(model.config), model._runner.backend.blueprint.checkpoints["target"]
     if isinstance(checkpoint, Quantized):
-        reference = dequantized_model(checkpoint).to(torch.float32 if model.backend == "cpu" else model.dtype)
+        reference = reference_model(checkpoint).to(torch.float32 if model.backend == "cpu" else model.dtype)
     else:
-        reference = transformers.AutoModelForCausalLM.from_pretrained(folder, config=config, dtype=model.dtype)
+        reference = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, config=config, dtype=model.dtype, attn_implementation="eager"
+        )  # sdpa drops soft-capping
 
     @torch.no_grad()
     def score() -> Tensor:

@@ -20,6 +20,7 @@ _OURS = {
     "deepconf_variant": "use `variant`",
     "deepconf_eta": "use `eta`",
     "deepconf_warmup_confidences": "use `warmup_traces` or `threshold`",
+    "num_beams": "traces are sampled",
     "enable_conf": "use `mode`",
     "output_confidences": "each trace has its `confidences`",
     "return_dict_in_generate": "the result holds every trace",

@@ -121,7 +121,7 @@ class Engine:
         on_host = request.keep_scores or request.keep_logits or self.batch_processor is not None
         wants_logits = on_host or not self.runner.samples(request.params)
         mask = request.next_mask(request.tokens) if request.next_mask else None
-        return Row(request.slot, request.tokens, start, request.params, wants_logits, mask)
+        return Row(request.slot, request.tokens, start, request.params, wants_logits, mask, request.embeds)
 
     def _record(self, requests: list[Request], outcomes: list[Outcome]) -> None:
         for request, outcome in zip(requests, outcomes, strict=True):

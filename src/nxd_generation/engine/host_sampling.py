@@ -31,8 +31,12 @@ def sample_on_host(pending: Sequence[tuple[Request, Row, Outcome]], shared: Batc
     """Fill in each outcome's tokens."""
     requests = [request for request, _, _ in pending]
     logits = [outcome.logits for _, _, outcome in pending if outcome.logits is not None]
-    masks = [row.mask for _, row, _ in pending]
-    allowed = [x[0] if mask is None else mask_on_host(x[0], mask) for x, mask in zip(logits, masks, strict=True)]
+    starts = [
+        x[0] if outcome.scores is None else outcome.scores for (_, _, outcome), x in zip(pending, logits, strict=True)
+    ]
+    allowed = [
+        x if row.mask is None else mask_on_host(x, row.mask) for (_, row, _), x in zip(pending, starts, strict=True)
+    ]
     first = _score(requests, [request.tokens for request in requests], allowed, shared)
     for (request, row, outcome), raw, first_scores in zip(pending, logits, first, strict=True):
         scores = [first_scores]

@@ -22,6 +22,7 @@ class Request:
     keep_logits: bool = False
     watch: ConfidenceWatch | None = None
     next_mask: Callable[[list[int]], np.ndarray] | None = None  # a bit for each token that may follow these
+    embeds: Tensor | None = None  # (prompt length, size)
     reuses_prefix: bool = False
     scores_prompt: bool = False
     must_repeat: bool = False  # its seeded tokens depend on where rounds end, so its drafts may not adapt

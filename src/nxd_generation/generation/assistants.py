@@ -18,6 +18,7 @@ from ..engine.speculation import Speculation
 from ..modeling.families import is_predictor
 from ..runners.base import Runner
 from ..runners.graph import GraphRunner
+from ..sampling.params import SamplingParams
 from ..spelling import spelling_of
 from ..stats import Stats
 from .draft_models import model_drafter, translating_drafter
@@ -101,6 +102,11 @@ class Assistant:
     def is_wanted(self, options: Options) -> bool:
         is_chosen = self.exists or options.prompt_lookup_num_tokens or options.assistant_early_exit
         return bool(is_chosen) and options.num_assistant_tokens != 0
+
+    def for_any_requests(self, runner: Runner, options: Options, stats: Stats) -> Speculation | None:
+        """For an engine whose requests are not known yet."""
+        fullest = [Request([], SamplingParams(), runner.capacity)] * runner.num_slots
+        return self.speculation(runner, fullest, options, stats)
 
     def speculation(
         self, runner: Runner, requests: Sequence[Request], options: Options, stats: Stats

@@ -50,6 +50,7 @@ class NxDGenerationMixin(GenerationMixin):
         tokenizer: Any = None,
         assistant_tokenizer: Any = None,
         drafter: Any = None,
+        inputs_embeds: Tensor | None = None,
         **kwargs: Any,
     ) -> Any:
         """transformers' generate(). input_ids and attention_mask are (batch, width), padded on either side.
@@ -69,6 +70,8 @@ class NxDGenerationMixin(GenerationMixin):
             if input_ids is None:
                 input_ids = kwargs.pop("inputs", None)
             supervisor = kwargs.pop("_supervisor", None)
+            if inputs_embeds is not None and "inputs_embeds" in self.get_required_kwargs():
+                kwargs["inputs_embeds"], inputs_embeds = inputs_embeds, None
             model_kwargs = {name: kwargs.pop(name) for name in self.get_required_kwargs() if name in kwargs}
             tokenizer = getattr(self, "tokenizer", None) if tokenizer is None else tokenizer
             assistant = Assistant(self, assistant_model, drafter, tokenizer, assistant_tokenizer)
@@ -91,7 +94,7 @@ class NxDGenerationMixin(GenerationMixin):
             )
             with exclusive(*assistant.stateful_models), torch.no_grad():
                 runner = self._make_runner(options, model_kwargs)
-                return run_call(runner, input_ids, attention_mask, options, hooks, assistant)
+                return run_call(runner, input_ids, attention_mask, options, hooks, assistant, inputs_embeds)
         finally:
             # Whatever went wrong, a thread that reads the stream must not wait for ever.
             if streamer is not None:

@@ -14,11 +14,14 @@ from ..backends.base import Backend
 from ..backends.select import select_backend
 from ..config import NxDNeuronConfig
 from ..messages import logger
-from ..runners.base import Runner
+from ..runners.base import Row, Runner
 from ..runners.graph import GraphRunner
+from ..sampling.params import SamplingParams
+from ..stats import Stats
 from . import hub, saved
 from .mixin import NxDGenerationMixin
 from .options import Options
+from .prompts import read_texts
 from .slots import forward_slots
 from .sources import DEFAULT_SPECULATION_LENGTH, FolderSource, MemorySource, ModelSource, default_config
 from .turns import exclusive
@@ -180,6 +183,20 @@ class NeuronModelForCausalLM(NxDGenerationMixin, nn.Module):
             output = forward_slots(self._runner, input_ids, position_ids, seq_ids, sampling_params, attention_mask)
         self.kv_cache_populated = True
         return output
+
+    def score(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+        """The log-probability of each token of input_ids (batch, width) after those before it; (batch, width).
+
+        A row's first token and its padding get 0. There may be any number of rows. `prompt_scoring` makes it fast.
+        """
+        ids, mask = read_texts(input_ids, attention_mask, self._runner)
+        logprobs = torch.zeros(ids.shape, dtype=torch.float32)
+        with exclusive(self), torch.no_grad():
+            self._runner.load()
+            for row, kept, out in zip(ids, mask, logprobs, strict=True):
+                scored = self._runner.score(Row(0, row[kept].tolist(), 0, SamplingParams()), 0, Stats())
+                out[kept.nonzero()[1:, 0]] = out.new_tensor([each.logprob for each in scored])
+        return logprobs
 
     def _make_runner(self, options: Options, model_kwargs: Mapping[str, Any]) -> Runner:
         return self._runner

@@ -40,6 +40,13 @@ class Options:
     seed: Any = None
     num_return_sequences: int = 1
 
+    num_beams: int = 1
+    length_penalty: float = 1.0
+    early_stopping: Any = False
+    guidance_scale: float = 1.0
+    negative_prompt_ids: Any = None
+    negative_prompt_attention_mask: Any = None
+
     top_h: float | None = None
     typical_p: float = 1.0
     epsilon_cutoff: float = 0.0
@@ -112,26 +119,20 @@ _DRAFT_LENGTH = ("num_assistant_tokens", "num_assistant_tokens_schedule", "assis
 _DRAFT_PREFERENCES = (*_DRAFT_LENGTH, "assistant_lookbehind", "target_lookbehind")
 SAMPLING_ONLY = ("temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff")
 
-_NO_BEAMS = "beam search is not available; sample with `do_sample=True` and `num_return_sequences`"
+_NO_BEAMS = "only plain beam search is available; for varied answers, sample with `num_return_sequences`"
 _OWN_CACHE = "the cache is static and belongs to the model; size it with NxDNeuronConfig"
 _COMPILED = "the graphs are compiled when the model loads; choose how with `backend`"
 _NO_INTERNALS = "the graphs return no activations; run the transformers model for them"
 _DRAFT_MODEL = "draft with `assistant_model`, `prompt_lookup_num_tokens` or `assistant_early_exit`"
 # Name: the values that ask for nothing (besides None), and what to do instead.
 _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
-    "num_beams": ((1,), _NO_BEAMS),
     "num_beam_groups": ((1,), _NO_BEAMS),
-    "length_penalty": ((1.0,), _NO_BEAMS),
     "diversity_penalty": ((0.0,), _NO_BEAMS),
-    "early_stopping": ((False,), _NO_BEAMS),
     "constraints": ((), "use `prefix_allowed_tokens_fn`"),
     "force_words_ids": ((), "use `prefix_allowed_tokens_fn`"),
     "penalty_alpha": ((0,), "contrastive search needs hidden states; use sampling"),
     "dola_layers": ((), "DoLa needs hidden states; use sampling"),
     "low_memory": ((False,), _NO_BEAMS),
-    "guidance_scale": ((1,), "classifier-free guidance is not available"),
-    "negative_prompt_ids": ((), "classifier-free guidance is not available"),
-    "negative_prompt_attention_mask": ((), "classifier-free guidance is not available"),
     "token_healing": ((False,), "trim the prompt's last token and use `prefix_allowed_tokens_fn`"),
     "use_cache": ((True,), _OWN_CACHE),
     "cache_implementation": (("static", "hybrid"), _OWN_CACHE),
@@ -146,7 +147,6 @@ _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "disable_compile": ((False,), _COMPILED),
     "output_attentions": ((False,), _NO_INTERNALS),
     "output_hidden_states": ((False,), _NO_INTERNALS),
-    "inputs_embeds": ((), "pass `input_ids`"),
     "position_ids": ((), "positions follow from `attention_mask`"),
     "token_type_ids": ((), "call the tokenizer with `return_token_type_ids=False`"),
     "seq_ids": ((), "generate() assigns the slots; call `forward` to choose them"),
@@ -199,6 +199,9 @@ def resolve_options(
     values["eos_token_id"] = tuple(eos) if isinstance(eos, list | tuple | set) else (eos,)
     options = Options(**values)
     _validate(options)
+    for name in ("length_penalty", "early_stopping"):
+        if name in given and options.num_beams == 1 and getattr(options, name) != getattr(Options, name):
+            raise ValueError(f"`{name}` needs `num_beams` above 1.")
     _check_draft_options(options, given, has_draft, translates)
     if warns:
         _warn_about_idle_options(options, given)
@@ -238,6 +241,7 @@ _INTEGERS = {
     "assistant_lookbehind": 1,
     "target_lookbehind": 1,
     "window_size": 1,
+    "num_beams": 1,
     "bos_token_id": 0,
     "pad_token_id": -math.inf,
 }
@@ -257,6 +261,8 @@ _NUMBERS = {
     "assistant_confidence_threshold": (0, 1),
     "fsd_threshold": (0, math.inf),
     "threshold": (-math.inf, math.inf),
+    "length_penalty": (-math.inf, math.inf),
+    "guidance_scale": (-math.inf, math.inf),
 }
 
 
@@ -274,7 +280,14 @@ def _validate(options: Options) -> None:
     check_choice("confidence_measure", options.confidence_measure, MEASURES)
     for token in options.eos_token_id:
         check_integer("eos_token_id", token, 0)
-    if options.num_return_sequences > 1 and not options.is_sampled:
+    check_choice("early_stopping", options.early_stopping, (False, True, "never"))
+    if 1 < options.num_beams < options.num_return_sequences:
+        raise ValueError("`num_return_sequences` cannot be above `num_beams`.")
+    if options.negative_prompt_ids is not None and options.guidance_scale == 1:
+        raise ValueError("`negative_prompt_ids` needs a `guidance_scale` other than 1.")
+    if options.negative_prompt_attention_mask is not None and options.negative_prompt_ids is None:
+        raise ValueError("`negative_prompt_attention_mask` needs `negative_prompt_ids`.")
+    if options.num_return_sequences > 1 and not options.is_sampled and options.num_beams == 1:
         raise ValueError("`num_return_sequences` above 1 needs `do_sample=True`: greedy rows would all be the same.")
     if options.max_new_tokens is not None and (options.min_new_tokens or 0) > options.max_new_tokens:
         raise ValueError(

@@ -46,6 +46,21 @@ def read_prompts(input_ids: Any, attention_mask: Any, options: Options, runner: 
     return input_ids, mask
 
 
+def read_texts(input_ids: Any, attention_mask: Any, runner: Runner) -> tuple[Tensor, Tensor]:
+    """The same for scoring, which takes any number of rows and needs no room after them."""
+    input_ids = _as_matrix("input_ids", input_ids)
+    if input_ids.is_floating_point():
+        raise ValueError(f"`input_ids` must hold integers; got {input_ids.dtype}.")
+    mask = _read_mask(torch.ones_like(input_ids) if attention_mask is None else attention_mask, input_ids)
+    if (longest := max(mask.sum(1).tolist(), default=0)) > runner.capacity:
+        raise ValueError(
+            f"The input sequence length ({longest}) exceeds the model's static sequence length ({runner.capacity}). "
+            "Shorten the text, or compile with a larger `sequence_length`."
+        )
+    check_token_ids("input_ids", input_ids[mask], runner.vocab_size)
+    return input_ids.long(), mask
+
+
 def check_token_ids(name: str, ids: Tensor, vocab_size: int | None) -> None:
     outside = ids[(ids < 0) | (ids >= vocab_size)] if vocab_size else ids[ids < 0]
     if len(outside):

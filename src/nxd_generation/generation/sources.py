@@ -16,10 +16,11 @@ from ..config import CONFIG_FILE, DTYPES, NxDNeuronConfig, read_json
 from ..graphs.blueprint import DRAFT_FOLDER, Blueprint
 from ..messages import logger
 from ..modeling.checkpoint import Checkpoint, ConfigOnly, FolderCheckpoint, ModelCheckpoint, read_config
-from ..modeling.families import check_target, text_model_config
+from ..modeling.families import FAMILIES, check_target, text_model_config
 from ..planning import host
 from ..planning.plan import check_fit
 from . import hub, saved
+from .unlisted import compare_with_transformers
 
 DEFAULT_MAX_LENGTH = 4096
 DEFAULT_SPECULATION_LENGTH = 5
@@ -85,6 +86,8 @@ class ModelSource(ABC):
         outline = kind(self.outline(config))
         if will_load:
             outline.check_host()
+        if self.config.model_type not in FAMILIES:
+            compare_with_transformers(self.checkpoint(), config.sequence_length)
         if outline.target is not None:
             check_fit(outline.blueprint, outline.target)
         blueprint = Blueprint(self.checkpoint(), config, self.draft.checkpoint() if self.draft else None)
@@ -184,7 +187,7 @@ class FolderSource(ModelSource):
 
 def default_config(config: PretrainedConfig, for_neuron: bool, fields: dict[str, Any]) -> NxDNeuronConfig:
     config = text_model_config(config)
-    check_target(config)
+    check_target(config, bool(fields.get("allow_unlisted_family")))
     defaults = {
         "sequence_length": min(config.max_position_embeddings, DEFAULT_MAX_LENGTH),
         "torch_dtype": config.dtype if config.dtype in DTYPES.values() else torch.float32,

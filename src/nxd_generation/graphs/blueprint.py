@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from ..config import NxDNeuronConfig, dtype_name
 from ..messages import logger
 from ..modeling.checkpoint import Checkpoint, KeptOpen
 from ..modeling.decoder import Decoder
-from ..modeling.families import check_model, family_of, is_predictor
+from ..modeling.families import check_architecture, check_model, is_predictor
 from ..modeling.predictor import Predictor, check_predictor
 from ..modeling.quantization import Quantized
 from ..modeling.sharding import Source
@@ -31,7 +32,7 @@ class Blueprint:
     def __post_init__(self) -> None:
         check_model(self.checkpoint.config, self.config)
         if self.draft is not None:
-            family_of(self.draft.config)
+            check_architecture(self.draft.config)
             if not self.config.speculation_length:
                 raise ValueError("`draft_model` needs a `speculation_length` in the config, such as 5.")
             if self.config.assistant_early_exit:
@@ -76,7 +77,12 @@ class Blueprint:
         return self.config.token_masks and self.has_sampler
 
     def idle_inputs(self, shape: GraphShape) -> GraphInputs:
-        return GraphInputs.idle(shape, constraints_width(self.checkpoint.config.vocab_size) * self.takes_constraints)
+        model = self.checkpoint.config
+        inputs = GraphInputs.idle(shape, constraints_width(model.vocab_size) if self.takes_constraints else 0)
+        if shape.kind != "embeds_prefill":
+            return inputs
+        # All graphs share one signature, so each embedding travels in `tokens`, with its id or -1 after it.
+        return inputs._replace(tokens=np.zeros((1, shape.width, model.hidden_size + 1), np.float32))
 
     def example_inputs(self, shape: GraphShape) -> tuple[torch.Tensor, ...]:
         return self.idle_inputs(shape).tensors(self.has_sampler)

@@ -93,6 +93,7 @@ class Graphs(nn.Module):
         A fused graph adds the draft's distributions and logits, (batch, 2 * drafts, vocabulary shard). The host
         fetches logits of either kind only when it has to choose.
         """
+        tokens, embeds = (tokens[..., -1], tokens[..., :-1]) if tokens.ndim == 3 else (tokens, None)
         tokens, spans, shape = tokens.long(), spans.long(), self.shape
         starts, counts = spans[:, 1:2], spans[:, 2:]
         if shape.kind == "copy":
@@ -111,7 +112,7 @@ class Graphs(nn.Module):
         last = at_least(counts - 1, 0) if shape.is_prefill else None
         if shape.kind == "draft_prefill":
             return self.draft(tokens, at, None if last is None else last[:, 0])[:1]
-        logits = self._run_target(tokens, at, last)
+        logits = self._run_target(tokens, at, last, embeds)
         if chooser is None or uniforms is None:
             return (logits,)
 
@@ -172,9 +173,11 @@ class Graphs(nn.Module):
         hidden = ring.gather(1, place[..., None].expand(-1, 1, ring.shape[-1]))
         return by_predictor(self.draft, tokens, hidden, self._place(starts, counts, 1))
 
-    def _run_target(self, tokens: Tensor, at: Placement, last: Tensor | None = None) -> Tensor:
+    def _run_target(
+        self, tokens: Tensor, at: Placement, last: Tensor | None = None, embeds: Tensor | None = None
+    ) -> Tensor:
         """The logits of tokens (batch, width), or of the column last (batch, 1)."""
-        logits, hidden = self.target(tokens, at, None if last is None else last[:, 0])
+        logits, hidden = self.target(tokens, at, None if last is None else last[:, 0], embeds)
         if self.predicts:
             size = self.config.speculation_length
             positions = at.write_positions if last is None else at.write_positions.gather(1, last)

@@ -5,18 +5,19 @@ from typing import NamedTuple
 
 from ..config import NxDNeuronConfig
 
+EMBEDS_WIDTH = 128
 SCORE_WIDTH = 64  # it computes the logits of every column
 
 
 class GraphShape(NamedTuple):
-    kind: str  # prefill, decode, verify, fused, draft_prefill, score or copy
+    kind: str  # prefill, decode, verify, fused, draft_prefill, embeds_prefill, score or copy
     batch: int
     width: int  # tokens a row
     context: int  # cache positions read
 
     @property
     def is_prefill(self) -> bool:
-        return self.kind in ("prefill", "draft_prefill", "score")
+        return self.kind in ("prefill", "draft_prefill", "embeds_prefill", "score")
 
     @property
     def drafts(self) -> int:
@@ -71,6 +72,8 @@ def plan_graphs(
         graphs += [GraphShape("prefill", 1, width, context) for context in chosen]
     if config.batch_size > 1:
         graphs.append(GraphShape("copy", 1, 1, contexts[-1]))
+    if config.inputs_embeds:
+        graphs.append(GraphShape("embeds_prefill", 1, min(EMBEDS_WIDTH, widths[-1]), contexts[-1]))
     if config.prompt_scoring:
         graphs.append(GraphShape("score", 1, min(SCORE_WIDTH, contexts[-1]), contexts[-1]))
     if config.assistant_early_exit:

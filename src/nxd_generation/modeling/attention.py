@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from ..compat import attention_scale
-from ..ops import ALIGNMENT, Ops, Placement
+from ..ops import ALIGNMENT, Ops, Placement, Scoring
 
 IMPLEMENTATION = "nxd_static"
 
@@ -39,12 +39,12 @@ class CachedAttention(nn.Module):
         self.register_buffer("keys", torch.empty(shape, dtype=dtype, device="meta"))
         self.register_buffer("values", torch.empty(shape, dtype=dtype, device="meta"))
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """query: (batch, heads, width, dim). key, value: (batch, kv_heads, width, dim)."""
         at = self.call.placement
         assert at is not None
         self.keys, self.values = self.ops.write_cache(self.keys, self.values, key, value, at)
-        return self.ops.attention(query, self.keys, self.values, at, scale, self.window)
+        return self.ops.attention(query, self.keys, self.values, at, scoring, self.window)
 
 
 class SharedAttention(nn.Module):
@@ -54,16 +54,17 @@ class SharedAttention(nn.Module):
         super().__init__()
         self._owner, self.call, self.window = (owner,), call, window  # in a tuple, so that the state keeps one name
 
-    def forward(self, query: Tensor, key: Any, value: Any, scale: float) -> Tensor:
+    def forward(self, query: Tensor, key: Any, value: Any, scoring: Scoring) -> Tensor:
         (owner,), at = self._owner, self.call.placement
         assert at is not None
-        return owner.ops.attention(query, owner.keys, owner.values, at, scale, self.window)
+        return owner.ops.attention(query, owner.keys, owner.values, at, scoring, self.window)
 
 
 def _attend(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, scaling: float | None = None, **unused: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, scaling: float | None = None, **more: Any
 ) -> tuple[Tensor, None]:
-    return module.cached_attention(query, key, value, attention_scale(module, scaling)), None
+    scoring = Scoring(attention_scale(module, scaling), more.get("softcap") or 0.0, more.get("s_aux"))
+    return module.cached_attention(query, key, value, scoring), None
 
 
 # With no mask function registered under this name, the model builds no mask.

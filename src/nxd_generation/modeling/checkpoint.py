@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import AutoConfig, PretrainedConfig, PreTrainedModel
 
-from ..compat import check_release, config_values
+from ..compat import as_published, check_release, config_values
 from ..config import read_json
 from ..messages import logger
 from .families import family_of, text_model_config
@@ -27,10 +27,11 @@ INT8, SCALE = "_int8", "_scale"  # what a quantised matrix's name gains
 SHARD_BYTES = 2 * 2**30
 
 # Some checkpoints, GPT-2's among them, were saved from the model without its head.
-_BASE_PREFIXES = ("model.", "transformer.")
-_TEXT_MODEL = "model.language_model."  # in a checkpoint that also sees and hears
+_BASE_PREFIXES = ("model.", "transformer.", "gpt_neox.")
+_TEXT_MODELS = ("model.language_model.", "language_model.model.")  # in a checkpoint that also sees and hears
 # Constants that older checkpoints hold, and a tied head.
-_NOT_WEIGHTS = (".inv_freq", ".attn.bias", ".attn.masked_bias", HEAD)
+_NOT_WEIGHTS = (".inv_freq", ".attn.bias", ".attention.bias", ".masked_bias", HEAD)
+_HEADS = (HEAD, "embed_out.weight", f"language_model.{HEAD}")
 
 
 class Checkpoint(ABC):
@@ -76,7 +77,8 @@ class Checkpoint(ABC):
                 yield tensors
                 tensors = {}
             tensor = self.read(name)
-            tensors[name] = tensor.to("cpu", dtype if tensor.is_floating_point() else tensor.dtype).contiguous()
+            key = f"{family_of(self.config).head}.weight" if name == HEAD else name
+            tensors[key] = tensor.to("cpu", dtype if tensor.is_floating_point() else tensor.dtype).contiguous()
         yield tensors
 
 
@@ -132,7 +134,9 @@ class ModelCheckpoint(Checkpoint):
         if head is None:
             raise ValueError(f"{type(model).__name__} has no language-model head; load it with AutoModelForCausalLM.")
         self.is_tied = head.weight is model.get_input_embeddings().weight
-        self.tensors = {name: tensor for name, _, tensor in _text_model(model.state_dict())}
+        self.tensors = {
+            name: tensor for name, _, tensor in _text_model(as_published(self.config.model_type, model.state_dict()))
+        }
         self._versions = {name: _version(tensor) for name, tensor in self.tensors.items()}
 
     def check_all_used(self, used: Collection[str]) -> None:
@@ -225,9 +229,9 @@ def weight_files(folder: Path) -> list[Path]:
 
 def _text_model(stored: Mapping[str, Any]) -> list[tuple[str, str, Any]]:
     """Each of the text model's entries: its name in a model of text alone, its key, and its value."""
-    if any(key.startswith(_TEXT_MODEL) for key in stored):
-        stored = {key: value for key, value in stored.items() if key.startswith((_TEXT_MODEL, HEAD))}
-    return [(key.replace(_TEXT_MODEL, "model."), key, value) for key, value in stored.items()]
+    prefix = next((prefix for prefix in _TEXT_MODELS if any(key.startswith(prefix) for key in stored)), "")
+    kept = [key for key in stored if key.startswith(prefix) or key in _HEADS]
+    return [(HEAD if key in _HEADS else key.replace(prefix, "model." * bool(prefix)), key, stored[key]) for key in kept]
 
 
 def _unused(stored: Iterable[str], used: Collection[str]) -> str:

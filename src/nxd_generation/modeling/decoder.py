@@ -14,8 +14,9 @@ from ..ops import MASKED, Ops, Placement, constant, fill
 from ..sampling.vocabulary import Vocabulary
 from .attention import IMPLEMENTATION, CachedAttention, Call, SharedAttention, cache_length
 from .checkpoint import Checkpoint
-from .families import family_of
-from .layers import Embedding, FusedProjection, Linear, Matrix, Rotary, frozen
+from .experts import Mixture, find_mixture
+from .families import UNLISTED, family_of
+from .layers import Embedding, FusedProjection, Linear, Matrix, Rotary, SplitNorm, frozen
 from .sharding import Part, Source, split, split_heads
 
 PLAIN_CALL = {"use_cache": False, "output_attentions": False, "output_hidden_states": False, "return_dict": True}
@@ -62,13 +63,14 @@ class Decoder(nn.Module):
         self._adapt_vocabulary(checkpoint)
         self._adapt_positions()
         for index in range(config.num_hidden_layers):
-            self._adapt_layer(index, shapes)
+            self._adapt_attention(index, shapes)
+            self._adapt_mlp(index)
         self._adapt_the_rest()
         for module in self.model.modules() if shapes.quantization else ():
             if isinstance(module, Matrix):
                 module.quantize()
 
-    def _replace(self, name: str, layer: type[Linear] | type[Embedding], **parts: Any) -> None:
+    def _replace(self, name: str, layer: Any, **parts: Any) -> None:
         self.model.set_submodule(name, layer(self.ops, name, self.model.get_submodule(name), **parts))
 
     def _adapt_vocabulary(self, checkpoint: Checkpoint) -> None:
@@ -79,12 +81,12 @@ class Decoder(nn.Module):
         self.vocab_offset = frozen(torch.tensor([self.rank * rows.size]).float()) if self.ops.degree > 1 else None
         self._replace(self.family.embedding, Embedding, rows=rows)
         embedding = self.model.get_submodule(self.family.embedding)
-        head: Any = self.model.lm_head
+        head = self.model.get_output_embeddings()
         if checkpoint.head_size:
             head = nn.Linear(head.in_features, checkpoint.head_size, device="meta")
         head_rows = None if checkpoint.head_size else rows
         table = embedding if checkpoint.is_tied else Embedding(self.ops, "lm_head", head, head_rows)
-        self.model.lm_head = Head(self.ops, self.call, table, checkpoint.is_tied)
+        self.model.set_output_embeddings(Head(self.ops, self.call, table, checkpoint.is_tied))
         self.per_layer_table = getattr(self.config, "hidden_size_per_layer_input", 0) and self.family.per_layer_table
         if self.per_layer_table:
             self._replace(self.per_layer_table, Embedding, rows=rows)
@@ -92,42 +94,62 @@ class Decoder(nn.Module):
     def _adapt_positions(self) -> None:
         if self.family.position_table:
             self._replace(self.family.position_table, Embedding)
-        if self.family.rotary:
-            original = self.model.get_submodule(self.family.rotary)
-            self.model.set_submodule(self.family.rotary, Rotary(original, self.config))
+        for path, module in list(self.model.named_modules()):
+            if type(module).__name__.endswith("RotaryEmbedding"):
+                self.model.set_submodule(path, Rotary(module))
 
-    def _adapt_layer(self, index: int, shapes: NxDNeuronConfig) -> None:
+    def _adapt_attention(self, index: int, shapes: NxDNeuronConfig) -> None:
         family, prefix = self.family, f"{self.family.layers}.{index}."
         attention = self.model.get_submodule(prefix + family.attention)
-        for name, _ in list(attention.named_buffers()):  # GPT-2's own masks, which would pass for state
+        for name, _ in list(attention.named_buffers(recurse=False)):  # GPT-2's own masks, which would pass for state
             setattr(attention, name, None)
-        heads = self.config.num_attention_heads
+        heads, dim = self.config.num_attention_heads, getattr(attention, "head_dim", None) or attention.head_size
         kv_heads = heads // getattr(attention, "num_key_value_groups", 1)
         own_heads, own_kv_heads = split_heads(heads, kv_heads, self.ops.degree, self.rank)
-        self.heads, dim = own_heads.size, attention.head_dim
-        queries, keys = own_heads.times(dim), own_kv_heads.times(dim)
+        self.heads, queries, keys = own_heads.size, own_heads.times(dim), own_kv_heads.times(dim)
 
-        if len(family.qkv) == 1:
-            values = keys.shifted((heads + kv_heads) * dim)
-            self._unfuse(prefix + family.qkv[0], [queries, keys.shifted(heads * dim), values])
+        if family.qkv_by_head:
+            if self.ops.degree > heads:
+                raise ValueError(f"`tp_degree` is {self.ops.degree}, but this model has only {heads} heads. Lower it.")
+            self._replace(prefix + family.qkv[0], Linear, outputs=queries.times(3))
+        elif len(family.qkv) == 1:
+            self._unfuse(
+                prefix + family.qkv[0], [queries, keys.shifted(heads * dim), keys.shifted((heads + kv_heads) * dim)]
+            )
         else:
             for name, part in zip(family.qkv, (queries, keys, keys), strict=True):
                 if getattr(attention, name.rpartition(".")[2], None) is not None:
                     self._replace(prefix + name, Linear, outputs=part)
         self._replace(prefix + family.attention_output, Linear, inputs=queries)
-        shape = (shapes.batch_size, own_kv_heads.size, cache_length(shapes.sequence_length), dim)
+        replicas = (1, max(1, self.ops.degree // kv_heads))
+        for name, part, count in zip(family.norms_across_heads, (queries, keys), replicas, strict=False):
+            self._replace(prefix + name, SplitNorm, part=part, replicas=count)
+        if hasattr(attention, "sinks"):
+            attention.sources = {"sinks": Source(f"{prefix}{family.attention}.sinks", (heads,), own_heads)}
+            attention.sinks = frozen(torch.empty(own_heads.size, device="meta"))
+
         window, layer_type = family.window(self.config, index), getattr(attention, "layer_type", None)
         if getattr(attention, "is_kv_shared_layer", False):
             attention.cached_attention = self._share_cache(layer_type, window)
             self.idle_weights += [f"{prefix}self_attn.{name}.weight" for name in ("k_proj", "v_proj", "k_norm")]
         else:
+            shape = (shapes.batch_size, own_kv_heads.size, cache_length(shapes.sequence_length), dim)
             cache = CachedAttention(self.ops, self.call, shape, self.dtype, window)
             attention.cached_attention = self.caches[layer_type] = cache
 
-        first = self.model.get_submodule(prefix + family.mlp_inputs[0])
-        inner = split(first.out_features if isinstance(first, nn.Linear) else first.nf, self.ops.degree, self.rank)
-        for name in family.mlp_inputs:
-            self._replace(prefix + name, Linear, outputs=inner)
+    def _adapt_mlp(self, index: int) -> None:
+        family, prefix = self.family, f"{self.family.layers}.{index}."
+        if family is not UNLISTED and (name := find_mixture(self.model.get_submodule(prefix[:-1]))):
+            self.model.set_submodule(prefix + name, Mixture(self.ops, prefix, self.config, self.rank))
+            return
+        last = self.model.get_submodule(prefix + family.mlp_output)
+        size = last.in_features if isinstance(last, nn.Linear) else last.nx
+        inner = split(size, self.ops.degree, self.rank)
+        if family.is_gate_fused:
+            self._unfuse(prefix + family.mlp_inputs[0], [inner, inner.shifted(size)])
+        elif family is not UNLISTED:  # which runs on one rank, with whatever projections it has
+            for name in family.mlp_inputs:
+                self._replace(prefix + name, Linear, outputs=inner)
         self._replace(prefix + family.mlp_output, Linear, inputs=inner)
 
     def _share_cache(self, layer_type: str | None, window: int) -> SharedAttention:
@@ -151,7 +173,7 @@ class Decoder(nn.Module):
         """Each parameter that comes from the checkpoint: its module, its name there, and where to read it."""
         for path, module in self.model.named_modules():
             for name, parameter in list(module.named_parameters(recurse=False)):
-                if isinstance(module, Matrix):
+                if name in getattr(module, "sources", ()):
                     yield module, name, module.sources[name]
                 elif not isinstance(module, Rotary):
                     yield module, name, Source(f"{path}.{name}", tuple(parameter.shape))
@@ -173,13 +195,19 @@ class Decoder(nn.Module):
         finally:
             self.model.set_submodule(self.family.layers, layers)
 
-    def forward(self, tokens: Tensor, at: Placement, last: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, tokens: Tensor, at: Placement, last: Tensor | None = None, embeds: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Run tokens (batch, width) through the cache. With last (batch,), only that column is scored.
 
         Gives this rank's float32 logits (batch, width, vocabulary), and the hidden states that they come from.
+        embeds (batch, width, size) take the place of the tokens' own.
         """
         # Given ids, GPT-2 would read their values to warn about padding.
-        inputs = {"inputs_embeds": self.embed(tokens), "position_ids": at.positions}
+        inputs = {
+            "inputs_embeds": self.embed(tokens) if embeds is None else embeds.to(self.dtype),
+            "position_ids": at.positions,
+        }
         if self.per_layer_table:
             vectors = self.model.get_submodule(self.per_layer_table)(tokens, self.vocabulary(tokens.device))
             inputs["per_layer_inputs"] = vectors.reshape(*tokens.shape, self.config.num_hidden_layers, -1)

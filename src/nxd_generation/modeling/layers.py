@@ -80,6 +80,14 @@ class _Projections(tuple[Tensor, ...]):
     def split(self, *args: Any, **kwargs: Any) -> "_Projections":
         return self
 
+    chunk = split
+
+    def __getitem__(self, index: Any) -> Any:
+        """Phi-3 takes its three parts by slices."""
+        if not isinstance(index, tuple):
+            return super().__getitem__(index)
+        return super().__getitem__(0 if index[-1].start is None else 2 if index[-1].stop is None else 1)
+
 
 class FusedProjection(nn.ModuleList):
     """Stands in for a projection whose output the model splits. `split` can return wrong data in Neuron's tracer."""
@@ -94,7 +102,7 @@ class Embedding(Matrix):
     def __init__(self, ops: Ops, name: str, original: Any, rows: Part | None = None) -> None:
         total, width = original.weight.shape
         super().__init__(ops, Source(f"{name}.weight", (total, width), rows), rows.size if rows else total, width)
-        self.scale = getattr(original, "scalar_embed_scale", 1)
+        self.scale = getattr(original, "scalar_embed_scale", width**0.5 if hasattr(original, "embed_scale") else 1)
 
     def forward(self, ids: Tensor, vocabulary: Vocabulary | None = None) -> Tensor:
         """ids: (batch, width). A table that is split needs the `vocabulary` to find its rows."""
@@ -107,20 +115,38 @@ class Embedding(Matrix):
         return vectors if self.scale == 1 else vectors * self.scale
 
 
+class SplitNorm(nn.Module):
+    """An RMS norm over all heads, of which this rank has `part`. Each head is on `replicas` ranks."""
+
+    def __init__(self, ops: Ops, name: str, original: Any, part: Part, replicas: int) -> None:
+        super().__init__()
+        self.ops, self.epsilon, self.count = ops, original.variance_epsilon, len(original.weight) * replicas
+        self.weight = _placeholder(part.size)
+        self.sources = {"weight": Source(f"{name}.weight", tuple(original.weight.shape), part)}
+
+    def forward(self, x: Tensor) -> Tensor:
+        mean = self.ops.all_reduce(x.float().pow(2).sum(-1, keepdim=True)) / self.count
+        return (self.weight * (x.float() * torch.rsqrt(mean + self.epsilon))).to(x.dtype)
+
+
 class Rotary(nn.Module):
     """Rotary angles from fixed float32 frequencies. They are a parameter, since Neuron may zero a buffer."""
 
-    def __init__(self, original: Any, config: Any) -> None:
+    def __init__(self, original: Any) -> None:
         super().__init__()
         with torch.device("cpu"):
-            computed = type(original)(config=config)
+            computed = type(original)(config=original.config)
         prefixes = [name.removesuffix("inv_freq") for name, _ in computed.named_buffers() if "original" not in name]
         self.scales = {prefix: float(getattr(computed, f"{prefix}attention_scaling")) for prefix in prefixes}
         for prefix in prefixes:
             setattr(self, f"{prefix}frequencies", frozen(getattr(computed, f"{prefix}inv_freq").float()))
+        # Most families repeat the angles for the two halves of a head.
+        layer_type = [prefixes[0].removesuffix("_")] * bool(prefixes[0])
+        cos, _ = computed(torch.zeros(1), torch.zeros(1, 1, dtype=torch.long), *layer_type)
+        self.repeats = cos.shape[-1] > len(getattr(self, f"{prefixes[0]}frequencies"))
 
     def forward(self, x: Tensor, position_ids: Tensor, layer_type: str | None = None) -> tuple[Tensor, Tensor]:
         prefix = f"{layer_type}_" if layer_type else ""
         angles, scale = position_ids[..., None].float() * getattr(self, f"{prefix}frequencies"), self.scales[prefix]
-        angles = torch.cat([angles, angles], -1)
+        angles = torch.cat([angles, angles], -1) if self.repeats else angles
         return (angles.cos() * scale).to(x.dtype), (angles.sin() * scale).to(x.dtype)

@@ -1,13 +1,11 @@
 """int8 weights with one scale for each output channel. Lossy."""
 
-import copy
 from pathlib import Path
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from .checkpoint import HEAD, INT8, SCALE, Checkpoint, ModelCheckpoint, View
+from .checkpoint import INT8, SCALE, Checkpoint, View
 from .families import family_of
 from .sharding import Source
 
@@ -20,8 +18,17 @@ class Quantized(View):
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
         super().__init__(checkpoint)
         self._dtype, self._family = dtype, family_of(checkpoint.config)
+        self._stacks: dict[str, Tensor] = {}
 
     def read(self, name: str) -> Tensor:
+        if name in self._stacks:
+            return self._stacks[name]
+        tensor = self._read(name)
+        if ".experts." in name and tensor.ndim > name.endswith(INT8) + 1:  # each expert will ask for it
+            self._stacks = dict([*self._stacks.items(), (name, tensor)][-6:])
+        return tensor
+
+    def _read(self, name: str) -> Tensor:
         matrix = name.removesuffix(INT8).removesuffix(SCALE)
         if matrix == name or self.whole.holds(name):
             return self.whole.read(name)
@@ -51,15 +58,3 @@ class Quantized(View):
         """The float32 matrix that the graphs in effect multiply by."""
         scale = self.read(name + SCALE).float()
         return self.read(name + INT8) * scale.unsqueeze(-2 if self._family.is_transposed(name) else -1)
-
-
-def dequantized_model(checkpoint: Quantized) -> PreTrainedModel:
-    """transformers' own model in float32, with those matrices."""
-    config = copy.deepcopy(checkpoint.config)
-    config.tie_word_embeddings = checkpoint.is_tied
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
-    for name, tensor in ModelCheckpoint(model).tensors.items():
-        if not (checkpoint.is_tied and name == HEAD):
-            is_matrix = tensor.ndim > 1 and not name.endswith("bias")
-            tensor.copy_(checkpoint.dequantized(name) if is_matrix else checkpoint.read(name))
-    return model

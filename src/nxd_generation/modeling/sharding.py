@@ -55,6 +55,8 @@ class Source:
     part: Part | None = None
     dim: int = 0  # of `part`, after transposing
     transposed: bool = False
+    expert: int | None = None  # its place along a first axis
+    lane: int | None = None  # 0 or 1, if two projections alternate along the last axis
 
     def read(self, checkpoint: Checkpoint) -> Tensor:
         """A view of the stored tensor, unless it needs padding."""
@@ -63,6 +65,8 @@ class Source:
             raise ValueError(
                 f"The weight `{self.name}` has shape {tuple(tensor.shape)}, but config.json implies {self.shape}."
             )
+        tensor = tensor if self.expert is None else tensor[self.expert]
+        tensor = tensor if self.lane is None else tensor[..., self.lane :: 2]
         tensor = tensor.T if self.transposed else tensor
         if self.part is None:
             return tensor

@@ -33,6 +33,7 @@ class Row:
     params: SamplingParams
     wants_logits: bool = False
     mask: np.ndarray | None = None  # a bit for each token that may come next
+    embeds: Tensor | None = None  # (prompt length, size), in place of the prompt's own
     max_drafts: int = 0
     min_confidence: float = 0.0  # a draft ends after a token less likely than this
     draft: Draft = field(default_factory=Draft)
@@ -48,6 +49,7 @@ class Outcome:
     sampled_logprobs: list[float] = field(default_factory=list)
     confidences: list[float] = field(default_factory=list)
     logits: Tensor | None = None  # (steps, vocabulary)
+    scores: Tensor | None = None  # (vocabulary,), for the host to start from in place of the first logits
 
 
 def common_prefix(a: list[int], b: list[int]) -> int:
@@ -75,6 +77,7 @@ class Runner(ABC):
     speculation_length: int  # 0 without a verify graph
     returns_logits: bool = True
     continues: bool = True  # prefill can add to a slot
+    embedding_size: int | None = None  # if a prompt may come as embeddings
     copies: bool = False  # one slot can be copied to another
     refills: bool = True  # a free slot can take a row while others are decoding
 

@@ -24,6 +24,7 @@ class GraphRunner(Runner):
         self.max_prompt_length = self.config.max_context_length or self.capacity
         self.vocab_size = backend.blueprint.checkpoint.config.vocab_size
         self.speculation_length = self.config.speculation_length
+        self.embedding_size = backend.blueprint.checkpoint.config.hidden_size if self.config.inputs_embeds else None
         self.copies = self.num_slots > 1
         self.graphs_used: set[GraphShape] = set()
         self._table = GraphTable(backend.shapes)
@@ -84,11 +85,16 @@ class GraphRunner(Runner):
 
     def prefill_chunks(self, kind: str, row: Row, stats: Stats) -> Sequence[Any]:
         """Gives the last chunk's outputs."""
-        start = row.start
+        start, kind = row.start, kind if row.embeds is None else "embeds_prefill"
         while True:
             shape, count = self._table.next_chunk(kind, start, len(row.tokens))
             inputs = self.backend.blueprint.idle_inputs(shape)
-            inputs.tokens[0, :count], inputs.spans[0] = row.tokens[start : start + count], (row.slot, start, count)
+            inputs.spans[0], ids = (row.slot, start, count), row.tokens[start : start + count]
+            if row.embeds is None:
+                inputs.tokens[0, :count] = ids
+            else:
+                inputs.tokens[0, :count, :-1] = row.embeds[start : start + count].numpy()
+                inputs.tokens[0, :count, -1] = -1 if row.params.unknown_tokens else ids
             start += count
             if start == len(row.tokens) and not row.wants_logits:
                 _set_sampling(inputs, 0, row, shape)

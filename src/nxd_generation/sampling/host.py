@@ -49,6 +49,8 @@ WARPERS = (
     "watermarking_config",
     "renormalize_logits",
 )
+# They read a row's tokens, where the others go by its length.
+_READERS = ("sequence_bias", "repetition_penalty", "no_repeat_ngram_size", "bad_words_ids", "prefix_allowed_tokens_fn")
 
 
 class HostSampler:
@@ -60,6 +62,11 @@ class HostSampler:
         self._processors = [
             stages[name] for name in PROCESSORS if name in stages and type(stages[name]) not in replaced
         ]
+        if params.unknown_tokens:
+            readers = [stages[name] for name in _READERS if name in stages]
+            self._processors = [
+                partial(_skip, params.unknown_tokens, p) if p in readers else p for p in self._processors
+            ]
         self._warpers = [stages[name] for name in WARPERS if name in stages]
 
     def process(self, tokens: Sequence[int], logits: Tensor) -> Tensor:
@@ -112,6 +119,10 @@ def _graph_equivalents(params: SamplingParams) -> dict[str, Processor]:
     if params.min_p:
         stages["min_p"] = MinPLogitsWarper(params.min_p)
     return stages
+
+
+def _skip(count: int, processor: Processor, input_ids: Tensor, scores: Tensor) -> Tensor:
+    return processor(input_ids[:, count:], scores)
 
 
 def _add_bias(ids: Tensor, values: Tensor, input_ids: Tensor, scores: Tensor) -> Tensor:

@@ -64,6 +64,8 @@ class SamplingParams:
     presence_penalty: float = 0.0  # this and the next count new tokens only, as in OpenAI's API
     frequency_penalty: float = 0.0
     prompt_length: int = 0
+    unknown_tokens: int = 0  # how many at the start only stand in for embeddings
+    negative_prompt: tuple[int, ...] = ()  # for guidance
     min_length: int = 0  # no EOS until the row is this long
     eos_token_ids: tuple[int, ...] = ()
     logit_bias: Mapping[int, float] = field(default_factory=dict)

@@ -14,7 +14,6 @@ from ..engine.speculation import Speculation
 from ..generation.assistants import Assistant
 from ..generation.options import SAMPLING_ONLY, Options, resolve_options
 from ..generation.requests import make_requests
-from ..sampling.params import SamplingParams
 from ..stats import Stats
 from .errors import ApiError
 from .grammar import Grammars, Masker
@@ -38,15 +37,16 @@ class Preparer:
         # transformers would fall back on a top-k of 50, which no client of this API expects.
         self.defaults.setdefault("top_k", explicit_options(model.generation_config).get("top_k", 0))
         self.base = self._resolve({})
+        if self.base.num_beams > 1 or self.base.guidance_scale != 1:
+            raise ValueError("Beam search and guidance work in generate() only. Pass --num_beams 1.")
         speculation = self.speculation(Stats())
         self._has_draft_logits = speculation is not None and speculation.drafter.has_logits
         self.detokenizer = Detokenizer(self.tokenizer)
         self._grammars = Grammars(self.tokenizer, self.runner.vocab_size, self.base.eos_token_id)
 
     def speculation(self, stats: Stats) -> Speculation | None:
-        fullest = [Request([], SamplingParams(), self.runner.capacity)] * self.runner.num_slots
         # A drafter for greedy rows is lossless for sampled ones too.
-        return self.assistant.speculation(self.runner, fullest, dataclasses.replace(self.base, do_sample=False), stats)
+        return self.assistant.for_any_requests(self.runner, dataclasses.replace(self.base, do_sample=False), stats)
 
     def _resolve(self, given: Mapping[str, Any]) -> Options:
         config = self.model.generation_config

@@ -46,7 +46,7 @@ class CpuBackend(EagerBackend):
         if self._kernels is None:
             return super().load()
         ops = TracedOps(self.config.tp_degree)
-        self._graphs = graphs = Graphs(self.blueprint, ops, self.dtype, self.rank)
+        self._graphs = graphs = self._outline(ops)
         load_packed(graphs, self.blueprint, self._kernels.panel)
         graphs.zero_state()
         traces = {shape: self._trace(graphs, ops, shape) for shape in progress(self.shapes, "Compiling graphs")}

@@ -98,8 +98,10 @@ def attention(
     slots: Tensor,
     positions: Tensor,
     query: Tensor,
-    scale: float,
     window: int,
+    scale: float,
+    softcap: float = 0.0,
+    sinks: Tensor | None = None,
 ) -> Words:
     group = max(query.shape[1] // keys.shape[1], 1)
     heads = group * keys.shape[1]
@@ -110,7 +112,8 @@ def attention(
         _address(out, "out", (*positions.shape, heads, keys.shape[3])),
         group,
         window,
-        *struct.unpack("q", struct.pack("d", scale)),
+        *struct.unpack("2q", struct.pack("2d", scale, softcap)),
+        0 if sinks is None else _address(sinks, "sinks", (heads,)),
     ]
 
 

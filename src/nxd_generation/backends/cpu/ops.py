@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ops import HostOps, Placement
+from ...ops import HostOps, Placement, Scoring
 from ..distributed import all_gather, all_reduce
 from . import instructions
 from .merge import LINEAR
@@ -43,10 +43,10 @@ class TracedOps(HostOps):
         return keys, values
 
     def attention(
-        self, query: Tensor, keys: Tensor, values: Tensor, at: Placement, scale: float, window: int
+        self, query: Tensor, keys: Tensor, values: Tensor, at: Placement, scoring: Scoring, window: int
     ) -> Tensor:
         batch, heads, width, dim = query.shape
-        args = [keys, values, at.slots, at.positions, query, scale, window]
+        args = [keys, values, at.slots, at.positions, query, window, *scoring]
         return self._record(Kernel(instructions.attention), args, (batch, width, heads, dim))
 
     def all_reduce(self, x: Tensor) -> Tensor:

@@ -5,6 +5,7 @@
 
 #include <vector>
 
+#include "elementwise.h"
 #include "matmul.h"
 #include "threads.h"
 
@@ -61,11 +62,16 @@ struct Attention {
     Heads query;
     float* out;  // (batch, width, heads, dim)
     Int group, window;
-    double scale;
+    double scale, softcap;
+    const float* sinks;  // (heads,), or null
 };
 
 // Turns scores[first, last) into unnormalised weights and the rest of [begin, end) into zeros. Returns their sum.
-static float weigh(float* scores, Int begin, Int first, Int last, Int end, float scale) {
+static float weigh(float* scores, Int begin, Int first, Int last, Int end, float scale, float softcap, float sink) {
+    if (softcap) {
+        for (Int i = begin; i < end; i += LANES) store(scores + i, hyperbolic_tangent(load(scores + i) * (scale / softcap)));
+        scale = softcap;
+    }
     for (Int i = begin; i < first; i++) scores[i] = -__builtin_inff();
     for (Int i = last; i < end; i++) scores[i] = -__builtin_inff();
     Vec best = splat(-__builtin_inff()), total = {};
@@ -77,7 +83,7 @@ static float weigh(float* scores, Int begin, Int first, Int last, Int end, float
         store(scores + i, weights);
         total += weights;
     }
-    return sum_lanes(total);
+    return sum_lanes(total) + std::exp(sink - peak * scale);
 }
 
 // Up to MAX_ROWS queries that share a KV head, counted token by token from `first`.
@@ -106,7 +112,10 @@ static void attend(const Attention& op, Int row, Int kv_head, Int first, Int que
                              4 * panel_size, 4 * PANEL};
     multiply(scoring, queries, begin / PANEL, end / PANEL);
     float totals[MAX_ROWS];
-    for (Int q = 0; q < queries; q++) totals[q] = weigh(scores + q * stride, begin, starts[q], stops[q], end, op.scale);
+    for (Int q = 0; q < queries; q++) {
+        const float sink = op.sinks ? op.sinks[kv_head * op.group + (first + q) % op.group] : -__builtin_inff();
+        totals[q] = weigh(scores + q * stride, begin, starts[q], stops[q], end, op.scale, op.softcap, sink);
+    }
     Product<Float32> mixing{
         scores + start, stride, 1, values + start * c.dim, PANEL, c.dim, vectors, c.dim, c.dim, stop - start,
         4096, 4 * c.dim};

@@ -1,0 +1,90 @@
+"""`nxd-generation generate --input`: many prompts on the engine, each taking the next free slot."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import sys
+from argparse import Namespace
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from tqdm.auto import tqdm
+
+from ..engine.engine import Engine
+from ..engine.request import Request
+from ..generation.assistants import Assistant
+from ..generation.options import resolve_options
+from ..generation.requests import make_requests
+from ..stats import Stats
+from .answering import DEFAULT_NEW_TOKENS, Answerer
+from .arguments import GENERATE_FLAGS
+from .loading import open_source
+from .prompt_file import Entry, read_entries
+
+BATCH_SIZE = 8
+_RESULT_KEYS = ("line", "text", "finish_reason", "prompt_tokens", "new_tokens")
+
+
+def run(args: Namespace) -> None:
+    if args.prompt is not None:
+        raise ValueError("Give --prompt or --input, not both.")
+    entries = read_entries(Path(args.input))
+    if args.output and (path := Path(args.output)).is_file() and path.stat().st_size:
+        raise FileExistsError(f"{path} already holds something. Remove it, or choose another --output.")
+    answerer = Answerer(args, open_source(args), batch_size=min(BATCH_SIZE, len(entries)))
+    if not answerer.streams:
+        raise ValueError("Beam search does not work with --input. Pass --num_beams 1.")
+    prompts = [_encode(answerer, entry) for entry in entries]
+    is_first_rank = os.environ.get("LOCAL_RANK", "0") == "0"
+    with contextlib.ExitStack() as stack:
+        file = stack.enter_context(path.open("w", encoding="utf-8")) if args.output and is_first_rank else sys.stdout
+        answerer.model  # noqa: B018 (it loads before the bar appears)
+        finished = zip(entries, _answers(answerer, prompts), strict=True)
+        for entry, request in tqdm(finished, "Prompts", len(entries), disable=None):
+            length = request.params.prompt_length
+            text = answerer.tokenizer.decode(request.tokens[length:], skip_special_tokens=True)
+            values = (entry.line, text, request.finish_reason, length, request.num_generated)
+            result = entry.extras | dict(zip(_RESULT_KEYS, values, strict=True))
+            # A lone surrogate in a record's own keys cannot be written as UTF-8.
+            print(
+                json.dumps(result, ensure_ascii=False).encode(errors="backslashreplace").decode(), file=file, flush=True
+            )
+
+
+def _encode(answerer: Answerer, entry: Entry) -> list[int]:
+    try:
+        if clash := entry.extras.keys() & {*_RESULT_KEYS, *GENERATE_FLAGS, "max_tokens"}:
+            raise ValueError(f"The key `{min(clash)}` is a flag or part of the result. Remove or rename it.")
+        asked = entry.prompt
+        prompt = answerer.encode_question(asked) if isinstance(asked, str) else answerer.encode_chat(asked)
+        answerer.room_after(prompt)
+    except ValueError as error:
+        raise ValueError(f"{answerer.args.input}, line {entry.line}: {error}") from None
+    return prompt
+
+
+def _answers(answerer: Answerer, prompts: list[list[int]]) -> Iterator[Request]:
+    """In order, each as soon as it and those before it are finished."""
+    model, tokenizer, given = answerer.model, answerer.tokenizer, dict(answerer.options)
+    runner, (draft, own) = model._runner, (given.pop(name, None) for name in ("assistant_model", "assistant_tokenizer"))
+    assistant = Assistant(model, draft, None, tokenizer, own)
+    given = {"max_new_tokens": DEFAULT_NEW_TOKENS, "num_return_sequences": 1} | given
+    options, stats = resolve_options(model.generation_config, None, given, assistant.exists), Stats()
+    engine = Engine(runner, None, assistant.for_any_requests(runner, options, stats), stats)
+    unsent, unwritten = deque(prompts), deque[Request]()
+    while unsent or unwritten:
+        while unsent and len(engine.scheduler.waiting) < runner.num_slots:
+            prompt = unsent.popleft()
+            budget = min(options.max_new_tokens or 0, runner.capacity - len(prompt))
+            own_options = dataclasses.replace(options, max_new_tokens=budget)
+            (request,) = make_requests(torch.tensor([prompt]), [len(prompt)], own_options, runner, tokenizer, None)
+            request.reuses_prefix = True
+            unwritten.append(request)
+            engine.add(request)
+        with torch.no_grad():
+            engine.step()
+        while unwritten and unwritten[0].finish_reason:
+            yield unwritten.popleft()

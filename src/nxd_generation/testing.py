@@ -1,0 +1,148 @@
+"""For your own CI: tiny models of any supported family, and a check against transformers. They take seconds."""
+
+import copy
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig, PreTrainedModel
+
+from .compat import check_release
+from .config import NxDNeuronConfig
+from .generation.model import NeuronModelForCausalLM
+from .messages import check_choice
+
+__all__ = ["assert_parity", "tiny_model"]
+
+_VOCAB = 301  # odd, and wider than one block of the draw
+_LLAMA: dict[str, Any] = {
+    "hidden_size": 48,
+    "intermediate_size": 70,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 3,
+    "head_dim": 8,
+    "max_position_embeddings": 256,
+}
+_WINDOWED = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}
+_ALTERNATING = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+_GEMMA_4 = _LLAMA | {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 8,
+    "global_head_dim": 16,
+    "final_logit_softcapping": 6.0,
+}
+# transformers' own experts need widths that are multiples of 4.
+_EXPERTS = {"intermediate_size": 36, "num_local_experts": 4, "num_experts_per_tok": 2}
+# Each has its family's unusual features turned on.
+_SETTINGS: dict[str, dict[str, Any]] = {
+    "llama": _LLAMA,
+    "granite": _LLAMA | {"attention_multiplier": 0.3, "embedding_multiplier": 2.0, "logits_scaling": 0.5},
+    "mistral": _LLAMA | {"sliding_window": 8},
+    "qwen2": _LLAMA | _WINDOWED,
+    "qwen3": _LLAMA | _WINDOWED | {"head_dim": 16},
+    "smollm3": _LLAMA | {"no_rope_layer_interval": 2},
+    "phi3": _LLAMA | {"sliding_window": 8, "partial_rotary_factor": 0.5, "original_max_position_embeddings": 256},
+    "olmo2": _LLAMA | {"num_key_value_heads": 1},
+    "mixtral": _LLAMA | _EXPERTS | {"sliding_window": 8},
+    "qwen3_moe": _LLAMA
+    | {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 20, "mlp_only_layers": [0]},
+    "gpt_oss": _LLAMA | _EXPERTS | _ALTERNATING | {"max_position_embeddings": 131072},
+    "gemma2": _LLAMA
+    | _ALTERNATING
+    | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 6.0, "query_pre_attn_scalar": 5},
+    "gemma3_text": _LLAMA
+    | _ALTERNATING
+    | {"query_pre_attn_scalar": 50, "rope_scaling": {"rope_type": "linear", "factor": 2.0}},
+    "gemma4_text": _GEMMA_4
+    | {
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 4,
+        "vocab_size_per_layer_input": _VOCAB,
+    },
+    "gemma4_unified_text": _GEMMA_4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "gpt2": {"n_embd": 48, "n_layer": 2, "n_head": 3, "n_positions": 256, "scale_attn_by_inverse_layer_idx": True},
+    "gpt_neox": {
+        "hidden_size": 48,
+        "intermediate_size": 70,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 3,
+        "max_position_embeddings": 256,
+        "rotary_pct": 0.5,
+        "rotary_emb_base": 500,
+    },
+}
+
+
+def tiny_model(family: str = "llama", seed: int = 0, **overrides: Any) -> PreTrainedModel:
+    """A random transformers model with 301 tokens and no EOS.
+
+    `family` is a `model_type`, and `overrides` go to its config.
+    """
+    check_choice("family", family, _SETTINGS)
+    check_release(family)
+    ids = {"vocab_size": _VOCAB, "bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
+    return _randomise(AutoConfig.for_model(family, **ids | copy.deepcopy(_SETTINGS[family]) | overrides), seed)
+
+
+def _randomise(config: PretrainedConfig, seed: int) -> PreTrainedModel:
+    """Weights are large enough that attention is sharp, so one wrong position changes the tokens."""
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        is_scale = parameter.ndim == 1 and name.endswith("weight")
+        parameter.data = 1 + 0.2 * noise if is_scale else 0.25 * noise
+        if "gemma" in config.model_type and "embed_tokens" in name:
+            parameter.data *= 0.3  # they are scaled up, and would outweigh the layers
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.copy_(0.8 + 0.4 * torch.rand(1, generator=generator))
+    return model.requires_grad_(False)
+
+
+def assert_parity(
+    model: PreTrainedModel,
+    compiled: NeuronModelForCausalLM | NxDNeuronConfig | None = None,
+    *,
+    backend: str = "eager",
+    prompts: Sequence[Sequence[int]] | None = None,
+    max_new_tokens: int = 16,
+    **options: Any,
+) -> None:
+    """Raise AssertionError unless greedy tokens equal those of `model` in float32, with either padding side.
+
+    `compiled` is our model of it, or a config to compile it with for `backend`. `options` go to both generate()s.
+    """
+    if options.get("do_sample"):
+        raise ValueError("`do_sample` cannot be compared token by token. Leave it out.")
+    if prompts is None:
+        generator, size = torch.Generator().manual_seed(0), model.config.get_text_config().vocab_size
+        prompts = [torch.randint(1, size, (length,), generator=generator).tolist() for length in (1, 7, 21)]
+    if not isinstance(compiled, NeuronModelForCausalLM):
+        length = max(map(len, prompts)) + max_new_tokens
+        config = compiled or NxDNeuronConfig(
+            batch_size=max(len(prompts), options.get("num_beams", 1)), sequence_length=length, on_device_sampling=True
+        )
+        compiled = NeuronModelForCausalLM.from_model(model, dataclasses.replace(config, torch_dtype="float32"), backend)
+    reference = model if model.dtype == torch.float32 else copy.deepcopy(model).float()
+    options |= {"max_new_tokens": max_new_tokens, "do_sample": False}
+    size = compiled.neuron_config.batch_size
+    for start in range(0, len(prompts), size):
+        batch = [torch.tensor(prompt) for prompt in prompts[start : start + size]]
+        alone = (
+            reference.generate(x[None], attention_mask=torch.ones_like(x)[None], pad_token_id=0, **options)
+            for x in batch
+        )
+        expected = [output[0, len(x) :].tolist() for output, x in zip(alone, batch, strict=True)]
+        for side in ("left", "right"):
+            ids = torch.nn.utils.rnn.pad_sequence(batch, batch_first=True, padding_value=-1, padding_side=side)
+            rows = compiled.generate(ids, ids >= 0, pad_token_id=-1, **options)[:, ids.shape[1] :].tolist()
+            for index, (row, wanted) in enumerate(zip(rows, expected, strict=True), start):
+                if (got := [token for token in row if token >= 0]) != wanted:
+                    raise AssertionError(
+                        f"Prompt {index}, padded on the {side}, gave {got}; transformers gives {wanted}."
+                    )
