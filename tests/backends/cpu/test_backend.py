@@ -39,3 +39,13 @@ def test_a_branch_on_a_value_is_refused():
     x = torch.ones(1)
     with pytest.raises(RuntimeError, match="reads a tensor's value"), Tracer([x]):
         bool(x + 1)
+
+
+def test_a_llama_layer_is_thirteen_kernels():
+    def count(layers):
+        backend = compile_model(
+            build_model(num_hidden_layers=layers), "cpu", batch_size=1, prefill_buckets=[8]
+        )._runner.backend
+        return [len(backend._trace(backend._graphs, backend._graphs.ops, shape)[0]) for shape in backend.shapes]
+
+    assert {two - one for one, two in zip(count(1), count(2), strict=True)} == {13}

@@ -122,6 +122,22 @@ def test_top_k_with_ties_and_in_any_order(kernels, width, k):
     assert values.equal(expected.values[:, :k]) and indices.equal(expected.indices[:, :k])
 
 
+@pytest.mark.parametrize("shape", [(1, 1, 1, 2), (2, 3, 5, 22), (1, 7, 40, 70)])
+def test_fused_norm_rotation_and_gate(kernels, shape):
+    x, y, weight = torch.randn(shape), torch.randn(shape).transpose(1, 2), torch.randn(shape[-1])
+    (cos, sin), (low, high) = torch.randn(2, shape[0], shape[2], 1, shape[3]), y.chunk(2, -1)
+    for encode, args, expected in [
+        (instructions.norm, (x, weight, 0.1), torch.nn.functional.rms_norm(x, shape[-1:], weight, 0.1)),
+        (instructions.rotate, (y, cos, sin), y * cos + torch.cat([-high, low], -1) * sin),
+        (instructions.gate, (x, x.flip(0)), torch.nn.functional.silu(x) * x.flip(0)),
+    ]:
+        out = torch.empty_like(expected)
+        execute(kernels, encode(kernels.panel, out, *args))
+        torch.testing.assert_close(out, expected)
+        with pytest.raises(ValueError, match="The kernel needs"):
+            encode(kernels.panel, out.double(), *args)
+
+
 def test_other_types_are_left_to_pytorch():
     x = torch.arange(4)
     assert instructions.translate(aten.add.Tensor, x.clone(), (x, x), {}, []) is None

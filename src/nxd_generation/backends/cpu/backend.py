@@ -13,8 +13,8 @@ from ...graphs.shapes import Buckets, GraphShape, fine_buckets
 from ...messages import logger, progress
 from ..eager import EagerBackend
 from .arena import Arena, assign_offsets, drop_unused
+from .fusion import fuse
 from .library import BuildError, Kernels, load_kernels
-from .merge import merge_projections
 from .ops import TracedOps
 from .program import Program
 from .trace import Node, Tracer
@@ -61,7 +61,7 @@ class CpuBackend(EagerBackend):
         with torch.no_grad(), tracer:
             outputs = graphs(*inputs)
         described = tracer.describe(outputs)
-        return merge_projections(drop_unused(tracer.nodes, described)), inputs, described
+        return fuse(drop_unused(tracer.nodes, described), described), inputs, described
 
     def run(self, shape: GraphShape, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         return super().run(shape, inputs) if self._kernels is None else self._programs[shape](inputs)

@@ -12,10 +12,10 @@ aten = torch.ops.aten
 
 Words = list[int]
 
-Opcode = IntEnum("Opcode", "LINEAR WRITE_CACHE ATTENTION ELEMENTWISE REDUCE ARGMAX TOP_K", start=0)
+Opcode = IntEnum("Opcode", "LINEAR WRITE_CACHE ATTENTION ELEMENTWISE REDUCE ARGMAX TOP_K NORM ROTATE", start=0)
 FORMATS = (torch.float32, torch.bfloat16, torch.float16, torch.int8)
 MAX_MATRICES = 3
-FUNCTIONS = ("copy", "add", "sub", "mul", "div", "neg", "square", "cube", "rsqrt", "exp", "silu", "tanh")
+FUNCTIONS = ("copy", "add", "sub", "mul", "div", "neg", "square", "cube", "rsqrt", "exp", "silu", "tanh", "gate")
 
 _BINARY = {aten.add.Tensor: "add", aten.sub.Tensor: "sub", aten.mul.Tensor: "mul", aten.div.Tensor: "div"}
 _UNARY = {
@@ -115,6 +115,33 @@ def attention(
         *struct.unpack("2q", struct.pack("2d", scale, softcap)),
         0 if sinks is None else _address(sinks, "sinks", (heads,)),
     ]
+
+
+def norm(panel: int, out: Tensor, x: Tensor, weight: Tensor, epsilon: float) -> Words:
+    """RMS norm of x (..., width), times weight (width,)."""
+    width = x.shape[-1]
+    addresses = (_address(x, "x", x.shape), _address(weight, "weight", (width,)), _address(out, "out", x.shape))
+    return [Opcode.NORM, *addresses, x.numel() // width, width, *struct.unpack("q", struct.pack("d", epsilon))]
+
+
+def rotate(panel: int, out: Tensor, x: Tensor, cos: Tensor, sin: Tensor) -> Words:
+    """The rotary embedding of x (a, b, c, dim), to which cos and sin broadcast."""
+    cos, sin = cos.expand(x.shape), sin.expand(x.shape)
+    if out.shape != x.shape or x.ndim != 4 or x.shape[-1] % 2 or cos.stride() != sin.stride():
+        raise ValueError(
+            f"The kernel needs `x` and `out` of one shape with 4 axes, the last even; got {tuple(x.shape)}."
+        )
+    words = [Opcode.ROTATE, *x.shape, _address(sin[0, 0, 0], "sin", x.shape[3:])]
+    for name, tensor in (("out", out), ("x", x), ("cos", cos)):
+        words += [_address(tensor[0, 0, 0], name, x.shape[3:]), *tensor.stride()]
+    return words
+
+
+def gate(panel: int, out: Tensor, a: Tensor, b: Tensor) -> Words:
+    """silu(a) * b."""
+    if not (program := _elementwise("gate", out, a, b)):
+        raise ValueError(f"The kernel needs a gate in float32 with at most 4 axes; got {a.dtype} {tuple(a.shape)}.")
+    return program[0]
 
 
 def translate(op: Any, out: Tensor, args: Sequence[Any], kwargs: dict[str, Any], keep: list[Any]) -> list[Words] | None:

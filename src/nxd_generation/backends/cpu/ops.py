@@ -10,7 +10,7 @@ from torch import Tensor
 from ...ops import HostOps, Placement, Scoring
 from ..distributed import all_gather, all_reduce
 from . import instructions
-from .merge import LINEAR
+from .fusion import LINEAR
 from .trace import Kernel, Layout, Skip, Tracer
 
 

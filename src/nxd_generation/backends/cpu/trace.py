@@ -47,7 +47,7 @@ class Kernel:
     encode: Callable[..., list[int]]  # takes the node's outputs, then its arguments
 
 
-@dataclass
+@dataclass(eq=False)
 class Skip:
     """Jumps to `until` unless the node's argument has a true element."""
 

@@ -12,7 +12,7 @@ struct Strided {
 };
 
 // In the order of FUNCTIONS in instructions.py.
-enum Function : Int { COPY, ADD, SUB, MUL, DIV, NEG, SQUARE, CUBE, RSQRT, EXP, SILU, TANH };
+enum Function : Int { COPY, ADD, SUB, MUL, DIV, NEG, SQUARE, CUBE, RSQRT, EXP, SILU, TANH, GATE };
 
 struct Elementwise {
     Function function;
@@ -34,7 +34,11 @@ static void each(const Elementwise& op, Apply apply) {
         for (Int row = first; row < last; row++) {
             float* out = op.out.row(i, j, k);
             const float *a = op.a.row(i, j, k), *b = op.b.row(i, j, k);
-            for (Int column = begin; column < end; column += LANES) {
+            Int column = begin;
+            if (out_step == 1 && a_step == 1 && b_step == 1) {
+                for (; column + LANES <= end; column += LANES) store(out + column, apply(load(a + column), load(b + column)));
+            }
+            for (; column < end; column += LANES) {
                 const Int count = smaller(LANES, end - column);
                 Vec result = apply(load(a + column * a_step, a_step, count), load(b + column * b_step, b_step, count));
                 store(out + column * out_step, result, out_step, count);
@@ -71,6 +75,7 @@ static bool execute(const Elementwise& op) {
         case RSQRT: each(op, [](Vec a, Vec) { return inverse_root(a); }); break;
         case EXP: each(op, [](Vec a, Vec) { return exponential(a); }); break;
         case SILU: each(op, [](Vec a, Vec) { return a / (1.0f + exponential(-a)); }); break;
+        case GATE: each(op, [](Vec a, Vec b) { return a / (1.0f + exponential(-a)) * b; }); break;
         case TANH: each(op, [](Vec a, Vec) { return hyperbolic_tangent(a); }); break;
     }
     return true;

@@ -84,8 +84,9 @@ static void multiply_tile(const Product<Format>& p, Int first_panel, Int gap) {
         }
         x += x_step, w += w_step;
     };
-    // One prefetch for each cache line.
-    constexpr int ROW_BYTES = PANEL * sizeof *w, STEPS = ROW_BYTES < 64 ? 64 / ROW_BYTES : 1;
+    // One prefetch for each cache line, unless the tile fills the registers: unrolled, it would keep a sum in memory.
+    constexpr bool IS_FULL = 2 * ROWS * PANELS + 4 >= REGISTERS;
+    constexpr int ROW_BYTES = PANEL * sizeof *w, STEPS = ROW_BYTES < 64 && !IS_FULL ? 64 / ROW_BYTES : 1;
     Int left = p.depth;
     for (; left >= STEPS; left -= STEPS, ahead += STEPS * ahead_step) {
 #pragma GCC unroll 4
@@ -118,7 +119,7 @@ static void multiply(const Product<Format>& p, Int rows, Int first, Int last) {
     }
     // Few rows take several panels at once, or each multiply-add would wait for the one before it. Each of those
     // works through its own part of the range, so that it reads one unbroken stream.
-    constexpr int PANELS = 4 * ROWS <= MAX_ROWS ? 4 : 2 * ROWS <= MAX_ROWS ? 2 : 1;
+    constexpr int PANELS = 4 * ROWS <= MAX_ROWS ? 4 : 2 * ROWS < MAX_ROWS ? 2 : 1;
     const Int gap = (last - first) / PANELS;
     for (Int i = 0; i < gap; i++) multiply_tile<Format, ROWS, PANELS>(p, first + i, gap);
     first += gap * PANELS;

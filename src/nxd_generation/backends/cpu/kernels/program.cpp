@@ -1,13 +1,14 @@
 // Runs a list of instructions. Each is WORDS 64-bit words: an opcode, then the fields of its struct.
 #include "attention.h"
 #include "elementwise.h"
+#include "fused.h"
 #include "linear.h"
 #include "reductions.h"
 
 constexpr int WORDS = 24;
 
 // In the order of Opcode in instructions.py.
-enum Opcode : Int { LINEAR, WRITE_CACHE, ATTENTION, ELEMENTWISE, REDUCE, ARGMAX, TOP_K };
+enum Opcode : Int { LINEAR, WRITE_CACHE, ATTENTION, ELEMENTWISE, REDUCE, ARGMAX, TOP_K, NORM, ROTATE };
 
 template <class Instruction>
 static bool decode(const Int* words) {
@@ -24,6 +25,8 @@ static bool step(const Int* words) {
         case ATTENTION: return decode<Attention>(words);
         case ELEMENTWISE: return decode<Elementwise>(words);
         case REDUCE: return decode<Reduce>(words);
+        case NORM: return decode<Norm>(words);
+        case ROTATE: return decode<Rotate>(words);
         case TOP_K: return decode<TopK>(words);
         case ARGMAX: return decode<Argmax>(words);
     }

@@ -42,12 +42,10 @@ static float row_max(const float* x, Int width) {
 }
 
 static bool execute(const Reduce& op) {
-    const Int tasks = op.rows * op.width > 32768 ? thread_count : 1;
-    parallel_for(tasks, true, [&](Int task) {
-        for (Int row = task * op.rows / tasks; row < (task + 1) * op.rows / tasks; row++) {
-            const float* x = op.x + row * op.width;
-            op.out[row] = op.reduction == MAX ? row_max(x, op.width) : row_sum(x, op.width) / (op.reduction == MEAN ? op.width : 1);
-        }
+    each_row(op.rows, op.width, [&](Int row) {
+        const float* x = op.x + row * op.width;
+        if (op.reduction == MAX) op.out[row] = row_max(x, op.width);
+        else op.out[row] = row_sum(x, op.width) / (op.reduction == MEAN ? op.width : 1);
     });
     return true;
 }

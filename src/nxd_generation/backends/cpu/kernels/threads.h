@@ -28,3 +28,12 @@ static void parallel_for(Int tasks, bool worthwhile, Body body) {
         work(&loop);
     }
 }
+
+// Calls body(row) for each row, on all threads if there is enough to do.
+template <class Body>
+static void each_row(Int rows, Int width, Body body) {
+    const Int tasks = rows * width > 16384 ? thread_count : 1;
+    parallel_for(tasks, true, [&](Int task) {
+        for (Int row = task * rows / tasks; row < (task + 1) * rows / tasks; row++) body(row);
+    });
+}
