@@ -25,12 +25,12 @@ lint)
     .venv/bin/lint-imports
     ;;
 current)
-    make_environment .venv test,ray
+    make_environment .venv test,ray,harness
     .venv/bin/pytest -n auto --maxprocesses 4 -m "not xla and not neuron" "$@"
     ;;
 xla)
     make_environment .venv-xla test,xla,optimum "transformers==4.57.*"
-    .venv-xla/bin/pytest -n auto --maxprocesses 4 -m "not neuron and not transformers5 and not ray" "$@"
+    .venv-xla/bin/pytest -n auto --maxprocesses 4 -m "not neuron and not transformers5 and not ray and not harness" "$@"
     ;;
 xla5)
     make_environment .venv-xla test,xla,optimum "transformers==4.57.*"

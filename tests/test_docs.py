@@ -10,10 +10,11 @@ import pytest
 
 from nxd_generation.cli.arguments import parse_arguments
 from nxd_generation.cli.main import main
-from nxd_generation.modeling.families import FAMILIES
+from nxd_generation.modeling.families import FAMILIES, MULTIMODAL
+from tests import tiny
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, language):
@@ -48,10 +49,10 @@ def test_links_lead_somewhere(page):
         assert (page.parent / target).exists(), target
 
 
-def test_the_readme_lists_the_supported_architectures():
-    listed = re.search(r"- Architectures: (.*?), from safetensors", PAGES[0].read_text())[1]
-    names = {re.sub("[- ]", "", name.lower()) for name in re.split(", | and ", listed)}
-    assert names == {re.sub("(_unified)?_text|_", "", family) for family in FAMILIES}
+def test_the_support_table_lists_the_families_that_are_tested():
+    rows = re.findall(r"^\| [^|`]+ \| (`.*?) \|", (ROOT / "docs/models.md").read_text(), re.MULTILINE)
+    assert set(re.findall(r"`(\w+)`", " ".join(rows))) == {*FAMILIES, *MULTIMODAL}
+    assert set(FAMILIES) == set(tiny.FAMILIES)
 
 
 def test_the_manual_workflow_passes_flags_that_exist():

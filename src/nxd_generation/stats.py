@@ -21,4 +21,5 @@ class Stats:
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
     graph_seconds: float = 0.0  # the part of prefill and decode spent in graph calls
+    decode_graph_seconds: float = 0.0  # decode's share of that
     total_seconds: float = 0.0

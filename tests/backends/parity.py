@@ -42,6 +42,8 @@ def busy_inputs(blueprint, shape, call):
         pack_constraints(inputs.constraints[0], {VOCAB - 1: 9.0, 2: -4.0}, mask if call % 2 else None)
     inputs.tokens[:] = torch.randint(VOCAB, inputs.tokens.shape)
     inputs.uniforms[:] = torch.rand(inputs.uniforms.shape)
+    if shape.kind == "embeds_prefill":
+        inputs.tokens[..., :-1] = torch.randn(inputs.tokens[..., :-1].shape)
     for row in range(shape.batch):
         slot = row if shape.batch > 1 else call % 3
         inputs.spans[row] = slot, shape.context - shape.width - row, max(shape.width - row - call % 2, 1)

@@ -11,7 +11,7 @@ from nxd_generation import NeuronModelForCausalLM
 from nxd_generation.compat import TRANSFORMERS_5
 from tests.drafters.cases import case
 from tests.drafts import NO_GATE, counts, draft_model
-from tests.tiny import compile_model, make_prompts, run, tiny_model
+from tests.tiny import FAMILIES, compile_model, make_prompts, run, tiny_model
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = make_prompts(1, 9, 20)
@@ -43,6 +43,11 @@ def speculate(degree):
 
 
 def generate(kind, degree, folder):
+    if kind == "families":
+        names = [name for name in FAMILIES if TRANSFORMERS_5 or not name.startswith("gemma4")]
+        models = [compile_model(tiny_model(name), tp_degree=degree, **SHAPES) for name in names]
+        models.append(compile_model(tiny_model("gpt_oss"), "cpu", tp_degree=degree, quantization="int8", **SHAPES))
+        return [run(model, PROMPTS, max_new_tokens=10, output_logprobs=True).logprobs.tolist() for model in models]
     if kind == "checkpoint":
         config = NeuronModelForCausalLM.get_neuron_config(SMOL, tensor_parallel_size=degree, **SHAPES)
         models = [NeuronModelForCausalLM.from_pretrained(SMOL, config, "cpu")]

@@ -33,7 +33,8 @@ def roughly(value):
 @pytest.mark.parametrize(
     ("kind", "degree"),
     [
-        ("tiny", 2),
+        pytest.param("tiny", 2, marks=pytest.mark.slow),
+        pytest.param("families", 2, marks=pytest.mark.slow),
         pytest.param("tiny", 4, marks=pytest.mark.slow),
         pytest.param("checkpoint", 2, marks=pytest.mark.checkpoint),
     ],

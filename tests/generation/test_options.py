@@ -3,7 +3,7 @@ import inspect
 
 import pytest
 import torch
-from transformers import GenerationConfig, GenerationMixin
+from transformers import GenerationConfig, GenerationMixin, PreTrainedTokenizerBase
 
 from nxd_generation import NxDGenerationMixin
 from nxd_generation.generation import options
@@ -14,6 +14,7 @@ PROMPTS = make_prompts(7, 3)
 
 def test_every_option_of_the_installed_transformers_is_honoured_or_refused():
     theirs = {*vars(GenerationConfig()), *inspect.signature(GenerationMixin.generate).parameters}
+    theirs |= {*PreTrainedTokenizerBase.model_input_names, "token_type_ids"}
     ours = {*options._HONOURED, *options._REFUSED, *inspect.signature(NxDGenerationMixin.generate).parameters}
     read_elsewhere = {"inputs", "use_model_defaults", "transformers_version"}
     assert {name for name in theirs - ours - read_elsewhere if not name.startswith("_")} == set()
@@ -22,7 +23,13 @@ def test_every_option_of_the_installed_transformers_is_honoured_or_refused():
 @pytest.mark.parametrize(
     "option",
     [
-        {"num_beams": 2},
+        {"num_beams": 5},
+        {"num_beam_groups": 2},
+        {"length_penalty": 2.0},
+        {"negative_prompt_ids": [[1]]},
+        {"token_type_ids": torch.zeros(2, 7)},
+        {"synced_gpus": True},
+        {"output_hidden_states": True},
         {"output_attentions": True},
         {"inputs_embeds": torch.zeros(1, 2, 48)},
         {"past_key_values": ()},

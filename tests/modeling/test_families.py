@@ -1,9 +1,12 @@
+import json
+import re
+
 import pytest
 import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from nxd_generation import NeuronModelForCausalLM
+from nxd_generation import Draft, Drafter, NeuronModelForCausalLM
 from nxd_generation.modeling.families import FAMILIES
 from tests import tiny
 from tests.tiny import build_model, compile_model, each_family, make_prompts, pad, run, tiny_model
@@ -23,6 +26,54 @@ def assert_same_logits(model, ours):
 @pytest.mark.parametrize("family", each_family(FAMILIES))
 def test_every_supported_family_equals_transformers(family, backend):
     assert_same_logits(tiny_model(family), compile_model(tiny_model(family), backend, prefill_buckets=[8]))
+
+
+@pytest.mark.parametrize("family", each_family(FAMILIES))
+def test_every_family_survives_rejected_drafts_and_a_save(family, tmp_path):
+    model = tiny_model(family)
+    model.save_pretrained(tmp_path / "theirs")
+    config = tiny.neuron_config(speculation_length=4)
+    NeuronModelForCausalLM.export(tmp_path / "theirs", config, backend="eager").save_pretrained(tmp_path / "ours")
+    ours = NeuronModelForCausalLM.from_pretrained(tmp_path / "ours", backend="eager")
+    expected = tiny.reference(model, PROMPTS[1:], max_new_tokens=12)
+
+    class HalfRight(Drafter):
+        def propose(self, rows):
+            return [Draft([(PROMPTS[1 + row.slot] + expected[row.slot])[len(row.tokens)], 0, 0]) for row in rows]
+
+    output = run(ours, PROMPTS[1:], max_new_tokens=12, drafter=HalfRight())
+    assert output.answers == expected and 10 <= output.stats.accepted_tokens < output.stats.drafted_tokens
+    reloaded = AutoModelForCausalLM.from_pretrained(tmp_path / "ours", attn_implementation="eager")
+    torch.testing.assert_close(reloaded(**pad(PROMPTS[2:])).logits, model(**pad(PROMPTS[2:])).logits)
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "gpt_neox", "phi3"])
+def test_rotary_settings_written_by_transformers_5_are_read_by_either_release(family, tmp_path):
+    model, plain = tiny_model(family), {"rope_type": "default", "rope_theta": 10000.0}
+    model.save_pretrained(tmp_path)
+    values = {
+        name: x
+        for name, x in json.loads((tmp_path / "config.json").read_text()).items()
+        if not re.search("rope|rotary", name)
+    }
+    values["rope_parameters"] = {
+        "gemma3_text": {
+            "sliding_attention": plain,
+            "full_attention": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e6},
+        },
+        "gpt_neox": plain | {"rope_theta": 500, "partial_rotary_factor": 0.5},
+        "phi3": plain | {"partial_rotary_factor": 0.5},
+    }[family]
+    (tmp_path / "config.json").write_text(json.dumps(values))
+    assert_same_logits(model, NeuronModelForCausalLM.from_pretrained(tmp_path, tiny.neuron_config(), "eager"))
+
+
+def test_gemma_3_with_a_vision_tower_runs_its_text_model(tmp_path):
+    text = tiny_model("gemma3_text")
+    AutoConfig.for_model("gemma3", text_config=text.config.to_dict()).save_pretrained(tmp_path)
+    tensors = {f"language_model.{name}": x for name, x in text.state_dict().items() if "lm_head" not in name}
+    save_file(tensors | {"vision_tower.weight": torch.ones(2)}, tmp_path / "model.safetensors")
+    assert_same_logits(text, NeuronModelForCausalLM.from_pretrained(tmp_path, tiny.neuron_config(), "eager"))
 
 
 LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
@@ -62,10 +113,12 @@ def test_other_architectures_are_refused_by_name(tmp_path):
         NeuronModelForCausalLM.from_pretrained(tmp_path, backend="eager")
 
 
-def test_longrope_is_refused_by_name():
-    factors = {"short_factor": [1.0] * 4, "long_factor": [2.0] * 4, "original_max_position_embeddings": 64}
-    with pytest.raises(ValueError, match="longrope"):
-        compile_model(build_model(rope_scaling={"rope_type": "longrope", "factor": 4.0, **factors}))
+def test_longrope_runs_up_to_the_length_at_which_it_switches():
+    factors = {"type": "longrope", "short_factor": [1.5, 3.0], "long_factor": [2.0, 9.0]}
+    model = build_model("phi3", rope_scaling=factors, original_max_position_embeddings=64)
+    assert_same_logits(model, compile_model(model))
+    with pytest.raises(ValueError, match="past 64 positions longrope"):
+        compile_model(model, sequence_length=65)
 
 
 def test_a_sequence_longer_than_the_model_is_refused():

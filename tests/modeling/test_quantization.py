@@ -23,14 +23,15 @@ def rounded(model):
     """The model with each output channel's weights on 255 even steps."""
     model = copy.deepcopy(model)
     for name, weight in model.named_parameters():
-        if weight.ndim == 2:
-            step = weight.abs().amax(0 if ".c_" in name else 1, keepdim=True) / 127
+        if weight.ndim > 1 and not name.endswith("bias"):
+            is_transposed = ".c_" in name or (model.config.model_type == "gpt_oss" and weight.ndim == 3)
+            step = weight.abs().amax(-2 if is_transposed else -1, keepdim=True) / 127
             weight.copy_((weight / step).round() * step)
     return model
 
 
 @pytest.mark.parametrize("backend", ["eager", "cpu"])
-@pytest.mark.parametrize("family", ["qwen2", "gpt2"])
+@pytest.mark.parametrize("family", ["qwen2", "gpt2", "gpt_oss", "mixtral"])
 def test_it_equals_transformers_with_rounded_weights(family, backend):
     ours = compile_model(tiny_model(family), backend, prefill_buckets=[8], batch_buckets=[4], **INT8)
     assert_same_logits(rounded(tiny_model(family)), ours)

@@ -134,7 +134,12 @@ def _compare(args: Namespace, source: FolderSource, model: Any, input_ids: Tenso
         name: {phase: statistics.median(run[i][j] for run in runs) for j, phase in enumerate(("prefill", "decode"))}
         for i, name in enumerate(contenders)
     }
-    return {"prompt_length": args.prompt_length, "tokens_per_second": rates}
+    prefill, decode = rates["nxd_generation"].values()
+    latency = {
+        "time_to_first_token_ms": 1000 * input_ids.numel() / prefill,
+        "time_per_token_ms": 1000 * len(input_ids) / decode,
+    }
+    return {"prompt_length": args.prompt_length, "tokens_per_second": rates, **latency}
 
 
 def _table(report: dict[str, Any]) -> list[str]:
@@ -145,4 +150,7 @@ def _table(report: dict[str, Any]) -> list[str]:
     if len(rates) > 1:
         ours, theirs = rates.values()
         lines.append(f"{'ratio':<22}" + "".join(f"{ours[phase] / theirs[phase]:>9.2f}x" for phase in ours))
-    return lines
+    return [
+        *lines,
+        "{time_to_first_token_ms:.0f} ms to the first token, then {time_per_token_ms:.1f} ms a token".format(**report),
+    ]

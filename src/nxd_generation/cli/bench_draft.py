@@ -84,6 +84,8 @@ def measure(args: Namespace, source: FolderSource) -> tuple[Answerer, dict[str, 
         "plain_tokens_per_second": statistics.median(plain for plain, _ in rates),
         "speculative_tokens_per_second": statistics.median(drafting for _, drafting in rates),
         "speed_up": statistics.median(drafting / plain for plain, drafting in rates),
+        "time_to_first_token_ms": 1000 * statistics.median(stats.first_token_seconds for stats in calls),
+        "time_per_token_ms": 1000 * batch_size / statistics.median(drafting for _, drafting in rates),
         "tokens_a_round": tokens_a_round(calls, batch_size),
         "acceptance": accepted / max(drafted, 1),
         "bytes_to_host_a_row_and_call": fetched / graph_calls / batch_size,
@@ -95,6 +97,7 @@ def table(report: dict[str, Any]) -> list[str]:
         "{model} on `{backend}`, {threads} threads, batch {batch_size}, speculation_length {speculation_length}",
         "plain        {plain_tokens_per_second:8.1f} tokens/s",
         "speculative  {speculative_tokens_per_second:8.1f} tokens/s, {speed_up:.2f}x",
+        "{time_to_first_token_ms:.0f} ms to the first token, then {time_per_token_ms:.1f} ms a token",
         "{tokens_a_round:.2f} tokens a round; {acceptance:.0%} of drafts accepted; "
         "{bytes_to_host_a_row_and_call:.0f} bytes to the host a row and graph call",
     )

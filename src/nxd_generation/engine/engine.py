@@ -52,7 +52,7 @@ class Engine:
 
     def step(self) -> list[Request]:
         """Prefill requests that have a slot, or else decode all that are ready. Returns those that moved on."""
-        began = time.perf_counter()
+        began, in_graphs = time.perf_counter(), self.stats.graph_seconds
         admitted = self.scheduler.admit()
         if self.speculation:
             self.speculation.admit(admitted)
@@ -63,6 +63,7 @@ class Engine:
         elif requests := [request for request in self.scheduler.running if request.is_prefilled]:
             self._record(requests, self._decode(requests))
             self._allowance = self._budget
+            self.stats.decode_graph_seconds += self.stats.graph_seconds - in_graphs
             self.stats.decode_seconds += time.perf_counter() - began
         return requests
 

@@ -13,7 +13,7 @@ from ..sampling.params import SamplingParams
 from ..stats import Stats
 
 
-@dataclass
+@dataclass(slots=True)
 class Draft:
     """Guessed tokens. Without `probs`, each is verified as if it had been the only one possible."""
 
@@ -23,7 +23,7 @@ class Draft:
     logits: list[Tensor] = field(default_factory=list)  # each (vocabulary,), for fuzzy acceptance
 
 
-@dataclass
+@dataclass(slots=True)
 class Row:
     """One sequence's part in a call. The slot holds `tokens[:start]`, and the call adds the rest."""
 
@@ -40,7 +40,7 @@ class Row:
     drafts_in_graph: bool = False  # then the runner fills in `draft`
 
 
-@dataclass
+@dataclass(slots=True)
 class Outcome:
     """A row's new tokens. Without any, the host has to choose from `logits`."""
 

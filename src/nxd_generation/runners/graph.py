@@ -97,7 +97,7 @@ class GraphRunner(Runner):
                 inputs.tokens[0, :count, -1] = -1 if row.params.unknown_tokens else ids
             start += count
             if start == len(row.tokens) and not row.wants_logits:
-                _set_sampling(inputs, 0, row, shape)
+                _set_sampling(inputs, [0], [row], shape)
             outputs = self._call(shape, inputs, stats)
             stats.prefill_positions += shape.width
             if start == len(row.tokens):
@@ -113,12 +113,16 @@ class GraphRunner(Runner):
         shape = self._table.find(kind, max(slots) + 1, max(counts), context)
 
         inputs = self.backend.blueprint.idle_inputs(shape)
-        for row, count in zip(rows, counts, strict=True):
-            tokens = row.tokens[-2:] if kind == "fused" else row.tokens[-1:] + row.draft.tokens
-            inputs.tokens[row.slot, : len(tokens)], inputs.spans[row.slot] = tokens, (row.slot, row.start, count)
+        width, chosen = inputs.tokens.shape[1], []
+        for row in rows:
             row.wants_logits |= bool(row.draft.probs)  # the draft's distributions are on the host
             if kind == "fused" or not row.wants_logits:
-                _set_sampling(inputs, row.slot, row, shape)
+                chosen.append(row)
+        # One assignment for all rows: numpy's cost is in the call.
+        fed = (row.tokens[-2:] if kind == "fused" else row.tokens[-1:] + row.draft.tokens for row in rows)
+        inputs.tokens[slots] = [tokens + [0] * (width - len(tokens)) for tokens in fed]
+        inputs.spans[slots] = [(row.slot, row.start, count) for row, count in zip(rows, counts, strict=True)]
+        _set_sampling(inputs, [row.slot for row in chosen], chosen, shape)
         return self._read(self._call(shape, inputs, stats), rows, slots, stats, is_fused=kind == "fused")
 
     def _call(self, shape: GraphShape, inputs: GraphInputs, stats: Stats) -> Sequence[Any]:
@@ -144,8 +148,9 @@ class GraphRunner(Runner):
         self, outputs: Sequence[Any], rows: Sequence[Row], indices: Sequence[int], stats: Stats, is_fused: bool = False
     ) -> list[Outcome]:
         """Fetch the small result, and the logits only if some row is left without a token."""
-        outcomes = [Outcome() for _ in rows]
-        if is_fused or not all(row.wants_logits for row in rows):
+        if not is_fused and all(row.wants_logits for row in rows):
+            outcomes = [Outcome() for _ in rows]
+        else:
             result = self._fetch(outputs[1], stats).tolist()
             outcomes = [_parse(result[index], row, is_fused) for row, index in zip(rows, indices, strict=True)]
         if is_fused and any(confidence < 0 for row in rows for confidence in row.draft.confidences):
@@ -171,16 +176,23 @@ class GraphRunner(Runner):
         )
 
 
-def _set_sampling(inputs: GraphInputs, index: int, row: Row, shape: GraphShape) -> None:
-    params, position = row.params, len(row.tokens)
-    inputs.settings[index] = params.packed
-    inputs.settings[index, MIN_CONFIDENCE] = row.min_confidence
-    if (params.logit_bias or params.is_masked) and not row.wants_logits:
-        pack_constraints(inputs.constraints[index], params.logit_bias, row.mask)
-    if params.is_sampled:
-        drafting = range(shape.drafts if shape.kind == "fused" else 0)
-        uniforms = params.uniforms(position, shape.drafts)
-        inputs.uniforms[index] = uniforms + [params.uniform(position, f"draft {step}") for step in drafting]
+def _set_sampling(inputs: GraphInputs, indices: list[int], rows: Sequence[Row], shape: GraphShape) -> None:
+    drafts, sampled, uniforms = shape.drafts, [], []
+    purposes = [f"draft {step}" for step in range(drafts if shape.kind == "fused" else 0)]
+    for index, row in zip(indices, rows, strict=True):
+        params, position = row.params, len(row.tokens)
+        inputs.settings[index] = params.packed
+        if row.min_confidence:
+            inputs.settings[index, MIN_CONFIDENCE] = row.min_confidence
+        if (params.logit_bias or params.is_masked) and not row.wants_logits:
+            pack_constraints(inputs.constraints[index], params.logit_bias, row.mask)
+        if params.is_sampled:
+            sampled.append(index)
+            uniforms.append(params.uniforms(position, drafts))
+            for purpose in purposes:
+                uniforms[-1].append(params.uniform(position, purpose))
+    if sampled:
+        inputs.uniforms[sampled] = uniforms
 
 
 def _parse(steps: list[list[float]], row: Row, is_fused: bool) -> Outcome:
@@ -188,12 +200,13 @@ def _parse(steps: list[list[float]], row: Row, is_fused: bool) -> Outcome:
     if is_fused:
         drafted = [step for step in steps if step[Result.DRAFT] >= 0]
         row.draft = Draft([int(step[Result.DRAFT]) for step in drafted], [step[Result.CONFIDENCE] for step in drafted])
-    if row.wants_logits or any(step[Result.OVERFLOW] for step in steps):
-        return Outcome()
-    steps = [step for step in steps if step[Result.TOKEN] >= 0]
-    return Outcome(
-        [int(step[Result.TOKEN]) for step in steps],
-        [step[Result.LOGPROB] for step in steps],
-        [step[Result.SAMPLED_LOGPROB] for step in steps],
-        [step[Result.TOKEN_CONFIDENCE] for step in steps],
-    )
+    outcome = Outcome([], [], [], [])
+    for token, sampled_logprob, overflow, logprob, confidence, *_ in steps:  # in the order of Result
+        if overflow or row.wants_logits:
+            return Outcome()
+        if token >= 0:
+            outcome.tokens.append(int(token))
+            outcome.logprobs.append(logprob)
+            outcome.sampled_logprobs.append(sampled_logprob)
+            outcome.confidences.append(confidence)
+    return outcome

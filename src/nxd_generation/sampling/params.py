@@ -80,7 +80,7 @@ class SamplingParams:
     sample_index: int = 0
     processors: Mapping[str, Processor] = field(default_factory=dict)  # by option name; only the host can run them
 
-    @property
+    @cached_property
     def banned(self) -> tuple[int, ...]:
         return self.eos_token_ids if self.min_length > self.prompt_length else ()
 
@@ -101,7 +101,7 @@ class SamplingParams:
     def by_top_k(self) -> bool:
         return self.confidence_measure == "top_k"
 
-    @property
+    @cached_property
     def by_candidates(self) -> bool:
         return self.confidence_measure == "candidates"
 
@@ -131,4 +131,6 @@ class SamplingParams:
         Keyed by the round's start, not by each draft's position: block verification looks past the first rejection,
         so using those uniforms again in the next round would bias it.
         """
+        if not drafts:
+            return [self.uniform(position)]
         return [self.uniform(position), *(self.uniform(position, f"accept {step}") for step in range(drafts))]

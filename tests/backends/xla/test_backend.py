@@ -35,3 +35,10 @@ def test_the_speculative_graphs_match_eager(draft):
     assert_graphs_match_eager(
         tiny_model(), "xla", draft and draft_model(draft), speculation_length=3, cache_buckets=None
     )
+
+
+@pytest.mark.parametrize("family", ["gpt_neox", "phi3", "gpt_oss", "gemma2"])
+def test_families_that_split_route_or_cap_match_eager(family):
+    assert_graphs_match_eager(
+        tiny_model(family), "xla", cache_buckets=None, on_device_sampling=False, inputs_embeds=True
+    )

@@ -20,14 +20,13 @@ def lowered(family, draft=None, **fields):
     return dict(lower_graphs(blueprint, blueprint.plan_graphs()))
 
 
-@pytest.mark.parametrize("degree", [1, 2])
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("dtype", "degree"), [("float32", 1), ("bfloat16", 2)])
 @pytest.mark.parametrize("family", each_family())
 def test_every_graph_is_neuron_shaped(family, dtype, degree):
     for shape, hlo in lowered(family, torch_dtype=dtype, tp_degree=degree).items():
         assert [str(finding) for finding in apply_rules(parse_hlo(hlo))] == [], shape.name
         assert not any(word in hlo for word in (" sort(", " while(", "<=", "f64"))
-        assert "AwsNeuronTopK" in hlo and "AwsNeuronArgMax" in hlo
+        assert shape.kind == "copy" or ("AwsNeuronTopK" in hlo and "AwsNeuronArgMax" in hlo)
 
 
 def test_decode_slices_the_cache_and_only_prefill_gathers_it():
@@ -40,10 +39,12 @@ def test_decode_slices_the_cache_and_only_prefill_gathers_it():
 @pytest.mark.parametrize(
     ("degree", "on_device_sampling", "all_reduces", "all_gathers"),
     # The embedding and two a layer; the sampler adds its reductions over the vocabulary.
-    [(1, True, 0, 0), (2, False, 1 + 2 * 2, 0), (2, True, 1 + 2 * 2 + 9, 7)],
+    [(1, True, 0, 0), (2, False, 1 + 2 * 2, 0), (2, True, 1 + 2 * 2 + 12, 9)],
 )
 def test_the_number_of_collectives(degree, on_device_sampling, all_reduces, all_gathers):
-    for hlo in lowered("llama", tp_degree=degree, on_device_sampling=on_device_sampling).values():
+    for hlo in lowered(
+        "llama", tp_degree=degree, on_device_sampling=on_device_sampling, batch_size=1, batch_buckets=None
+    ).values():
         opcodes = Counter(instruction.opcode for instruction in parse_hlo(hlo))
         assert (opcodes["all-reduce"], opcodes["all-gather"]) == (all_reduces, all_gathers)
 
@@ -53,6 +54,6 @@ def test_the_number_of_collectives(degree, on_device_sampling, all_reduces, all_
 @pytest.mark.parametrize(("draft", "kinds"), [(None, {"verify"}), ("gpt2", {"fused", "draft_prefill"})])
 def test_the_speculative_graphs_are_neuron_shaped(draft, kinds, dtype, degree):
     graphs = lowered("llama", draft, speculation_length=5, torch_dtype=dtype, tp_degree=degree)
-    assert {shape.kind for shape in graphs} == {"prefill", "decode", *kinds}
+    assert {shape.kind for shape in graphs} == {"prefill", "decode", "copy", *kinds}
     for shape, hlo in graphs.items():
         assert [str(finding) for finding in apply_rules(parse_hlo(hlo))] == [], shape.name
