@@ -22,7 +22,6 @@ sys.exit(main("generate model --backend cpu --raw -p hello --max_new_tokens 6".s
 
 
 @pytest.mark.slow
-@pytest.mark.transformers5  # once is enough
 @pytest.mark.parametrize("way", ["wheel", "git"])
 def test_an_installed_copy_runs_the_main_job_with_its_kernels(tmp_path, way):
     def call(*command, cwd=tmp_path, **options):

@@ -95,10 +95,10 @@ def test_keywords_beat_the_passed_config_which_beats_the_models_and_none_is_chan
 
 def test_a_refused_default_says_where_it_comes_from():
     model = compile_model(tiny_model())
-    model.generation_config.num_beams = 4
-    with pytest.raises(ValueError, match="model's generation config; pass `num_beams=None`"):
+    model.generation_config.num_beam_groups = 4
+    with pytest.raises(ValueError, match="model's generation config; pass `num_beam_groups=None`"):
         run(model, PROMPTS)
-    assert len(answers(model, PROMPTS, num_beams=None)[0]) == 20
+    assert len(answers(model, PROMPTS, num_beam_groups=None)[0]) == 20
 
 
 def test_a_misspelt_default_is_reported_and_the_config_may_come_second():

@@ -46,10 +46,10 @@ class SlotModel(PreTrainedModel, GenerationMixin):
         self.runner, self.stats = runner, stats
         self._slots: dict[tuple[int, ...], int] = {}
 
-    def prepare_inputs_for_generation(self, input_ids: Tensor, **unused: Any) -> dict[str, Any]:
+    def prepare_inputs_for_generation(self, input_ids: Tensor, attention_mask: Any = None, **unused: Any) -> dict[str, Any]:
         return {"input_ids": input_ids}
 
-    def forward(self, input_ids: Tensor, attention_mask: Any = None, **unused: Any) -> CausalLMOutput:
+    def forward(self, input_ids: Tensor, **unused: Any) -> CausalLMOutput:
         beams = [tuple(row) for row in input_ids.tolist()]
         distinct, call = list(dict.fromkeys(beams)), self.runner.decode if self._slots else self.runner.prefill
         start = len(beams[0]) - 1 if self._slots else 0

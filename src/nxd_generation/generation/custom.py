@@ -33,6 +33,7 @@ _OBJECTS = (
 
 
 def generate(model: PreTrainedModel, **kwargs: Any) -> Any:
+    kwargs = {name: value for name, value in kwargs.items() if name != "inputs" or value is not None}
     try:
         ours = _compile(model, kwargs)
     except BaseException:
