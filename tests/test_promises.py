@@ -16,6 +16,8 @@ from tests.drafts import NO_GATE, draft_model
 from tests.engine.test_engine import request
 from tests.tiny import Recorder, answers, compile_model, make_prompts, reference, run, tiny_model
 
+pytestmark = pytest.mark.slow
+
 SHAPES = [
     {"batch_size": 3, "prefill_buckets": [4, 16], "speculation_length": 3},
     {

@@ -117,15 +117,20 @@ def assert_parity(
 
     `compiled` is our model of it, or a config to compile it with for `backend`. `options` go to both generate()s.
     """
-    if options.get("do_sample"):
-        raise ValueError("`do_sample` cannot be compared token by token. Leave it out.")
+    for name in options.keys() & {"do_sample", "num_return_sequences", "pad_token_id", "return_dict_in_generate"}:
+        raise ValueError(f"`{name}` is not an option of assert_parity, which compares one greedy answer a prompt.")
     if prompts is None:
         generator, size = torch.Generator().manual_seed(0), model.config.get_text_config().vocab_size
         prompts = [torch.randint(1, size, (length,), generator=generator).tolist() for length in (1, 7, 21)]
     if not isinstance(compiled, NeuronModelForCausalLM):
         length = max(map(len, prompts)) + max_new_tokens
         config = compiled or NxDNeuronConfig(
-            batch_size=max(len(prompts), options.get("num_beams", 1)), sequence_length=length, on_device_sampling=True
+            batch_size=max(2, len(prompts), options.get("num_beams", 1)),
+            sequence_length=length,
+            speculation_length=min(5, length - 1)
+            if options.keys() & {"prompt_lookup_num_tokens", "assistant_model"}
+            else 0,
+            on_device_sampling=True,
         )
         compiled = NeuronModelForCausalLM.from_model(model, dataclasses.replace(config, torch_dtype="float32"), backend)
     reference = model if model.dtype == torch.float32 else copy.deepcopy(model).float()

@@ -36,7 +36,7 @@ def roughly(value):
         pytest.param("tiny", 2, marks=pytest.mark.slow),
         pytest.param("families", 2, marks=pytest.mark.slow),
         pytest.param("tiny", 4, marks=pytest.mark.slow),
-        pytest.param("checkpoint", 2, marks=pytest.mark.checkpoint),
+        pytest.param("checkpoint", 2, marks=[pytest.mark.checkpoint, pytest.mark.slow]),
     ],
 )
 def test_every_rank_gets_the_tokens_of_degree_one(tmp_path, kind, degree):

@@ -8,7 +8,7 @@ from tests.cli.test_commands import EAGER, continuation
 PROMPTS = ["hello", "世界 🙂\u2028one line", "x"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, end):
     records = [json.dumps({"prompt": prompt}, ensure_ascii=False) for prompt in PROMPTS]
@@ -49,10 +49,11 @@ def test_results_come_in_order_with_their_records_keys(command, checkpoint, tmp_
         (b'{"prompt": 5}', "must be a string"),
         (b'{"messages": ["hi"]}', "`messages` must be"),
         (b'{"prompt": "caf\xe9"}', "not valid UTF-8"),
+        ("x".encode("utf-16-le"), "holds a NUL"),
         (b'{"prompt": "a", "temperature": 1}', "`temperature` is a flag"),
         (b'{"prompt": "%s"}' % (b"x" * 300), "no room"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_line_is_named_before_the_model_loads(command, checkpoint, tmp_path, line, message):
     (tmp_path / "in.jsonl").write_bytes(b'{"prompt": "a"}\r\n\r\n' + line)

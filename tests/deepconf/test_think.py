@@ -46,6 +46,7 @@ def answer_of(tokens):
     "make", [compiled, lambda: compiled(batch_size=1), lambda: Slotted(tiny_model())], ids=["4 slots", "1", "subclass"]
 )
 @pytest.mark.parametrize(("variant", "percentile"), [("high", 10), ("low", 90)])
+@pytest.mark.slow
 def test_online_follows_the_paper_whatever_the_slots(make, variant, percentile):
     result, (traces, groups) = think(make(), variant=variant), whole_traces()
     threshold = np.percentile([each.min() for each in groups[:WARMUP]], percentile)

@@ -89,6 +89,7 @@ def test_greedy_equals_plain_decoding_for_every_budget_and_eos(kind):
 
 
 @pytest.mark.parametrize("block_verification", [True, False])
+@pytest.mark.slow
 def test_sampling_keeps_the_distribution(block_verification):
     model, filters = (
         compiled(backend="cpu", speculation_length=K, prefill_buckets=(16,)),

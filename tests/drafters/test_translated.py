@@ -58,6 +58,7 @@ def test_emoji_cjk_spaces_and_markers_are_drafted_across_vocabularies(tokenizer,
 
 
 @pytest.mark.parametrize("prunes", [False, True])
+@pytest.mark.slow
 def test_a_sampled_draft_draws_from_the_shared_tokens(monkeypatch, prunes):
     tokenizer, own = PAIRS[0]
     seen, before = record_drafts(monkeypatch), copy.deepcopy(reciter(own).state_dict())

@@ -54,6 +54,7 @@ def test_a_draft_that_is_too_long_is_cut_and_the_rows_are_safe():
     assert output.answers == reference(tiny_model(), PROMPTS, max_new_tokens=10) and output.stats.rounds
 
 
+@pytest.mark.slow
 def test_a_drafter_that_samples_reports_its_distribution():
     class Sampling(Drafter):
         def propose(self, rows):

@@ -35,6 +35,13 @@ def test_beam_search_equals_transformers_on_each_prompt_alone(backend, options):
     assert ours.scores[0].shape == (3 * options["num_beams"], 301)
 
 
+def test_whole_numbers_serve_as_floats_and_the_clock_is_a_length():
+    output = run(
+        compiled(), PROMPTS, num_beams=2, do_sample=True, temperature=2, top_k=-1, repetition_penalty=2, max_time=0
+    )
+    assert output.finish_reasons == ["length"] * 3 and output.stats.prefill_seconds > 0
+
+
 def test_beam_sampling_draws_what_transformers_draws_from_that_seed():
     options = {"num_beams": 3, "do_sample": True, "temperature": 2.0, "top_k": 20, "max_new_tokens": 6}
     drawn = [answers(compiled(), PROMPTS[:1], seed=seed, **options) for seed in range(3)]

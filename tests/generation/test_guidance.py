@@ -24,6 +24,11 @@ def test_logits_stay_the_models_and_a_long_negative_prompt_ends_the_row():
     assert (len(output.answers[0]), output.finish_reasons) == (4, ["length"])
 
 
+def test_a_pad_token_in_a_negative_prompt_without_a_mask_is_text():
+    options = {"negative_prompt_ids": torch.tensor([[3, 4, 5]]), "pad_token_id": 3} | OPTIONS
+    assert answers(compiled(), PROMPTS[:1], **options) == reference(tiny_model(), PROMPTS[:1], **options)
+
+
 def test_mistakes_are_refused():
     for model, options, message in [
         (compiled(batch_size=1), {}, "two slots a row"),

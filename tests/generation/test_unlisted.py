@@ -2,7 +2,7 @@ import pytest
 from transformers import AutoConfig
 
 from nxd_generation import testing
-from tests.tiny import FAMILIES, VOCAB, compile_model, neuron_config, randomise
+from tests.tiny import FAMILIES, VOCAB, answers, compile_model, neuron_config, randomise
 
 
 def unlisted(family, **overrides):
@@ -28,3 +28,9 @@ def test_a_window_that_only_shows_late_is_caught(monkeypatch):
     monkeypatch.setattr("nxd_generation.modeling.families._window_by_layer_type", lambda config, layer: 0)
     with pytest.raises(ValueError, match="over 64 tokens its logits differ"):
         compile_model(unlisted("ministral", sliding_window=40), allow_unlisted_family=True)
+
+
+def test_one_that_was_saved_with_int8_opens_again(tmp_path):
+    model = compile_model(unlisted("gemma"), allow_unlisted_family=True, quantization="int8")
+    model.save_pretrained(tmp_path)
+    assert answers(type(model).from_pretrained(tmp_path, backend="eager"), [[5, 6]]) == answers(model, [[5, 6]])

@@ -74,6 +74,8 @@ class Answerer:
                 f"The prompt has {len(prompt)} tokens, which leaves no room in {self.config.sequence_length}. "
                 "Shorten it, or raise --sequence_length."
             )
+        if len(prompt) > (longest := self.config.max_context_length or len(prompt)):
+            raise ValueError(f"The prompt has {len(prompt)} tokens, above `max_context_length`, {longest}. Shorten it.")
         return room
 
     def answer(self, prompt: list[int]) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import io
 import json
 import os
 import sys
@@ -41,6 +42,8 @@ def run(args: Namespace) -> None:
     is_first_rank = os.environ.get("LOCAL_RANK", "0") == "0"
     with contextlib.ExitStack() as stack:
         file = stack.enter_context(path.open("w", encoding="utf-8")) if args.output and is_first_rank else sys.stdout
+        if isinstance(file, io.TextIOWrapper):
+            file.reconfigure(encoding="utf-8")  # as JSON is, whatever the locale
         answerer.model  # noqa: B018 (it loads before the bar appears)
         finished = zip(entries, _answers(answerer, prompts), strict=True)
         for entry, request in tqdm(finished, "Prompts", len(entries), disable=None):

@@ -31,8 +31,8 @@ def read_entries(path: Path) -> list[Entry]:
     if not lines:
         raise ValueError(f"{path} holds no prompt.")
     suffix = path.suffix.lower()
-    if suffix not in (".jsonl", ".ndjson", ".json") and (suffix == ".txt" or not lines[0][1].lstrip().startswith('{"')):
-        return [Entry(number, line, {}) for number, line in lines]
+    if suffix not in (".jsonl", ".ndjson", ".json") and (suffix == ".txt" or not re.match(r'\s*\{\s*"', lines[0][1])):
+        return [Entry(number, line.rstrip(), {}) for number, line in lines]
     entries = []
     for number, line in lines:
         try:
@@ -46,8 +46,11 @@ def read_entries(path: Path) -> list[Entry]:
 def _decode(path: Path) -> str:
     data = path.read_bytes()
     encoding = next((name for name, mark in _MARKS if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and b"\0" in data:  # UTF-16 without its mark
-        encoding = "utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"
+    if encoding == "utf-8" and b"\0" in data:
+        line = data.count(b"\n", 0, data.index(b"\0")) + 1
+        raise ValueError(
+            f"{path}, line {line}: it holds a NUL, as UTF-16 without a byte-order mark does. Save as UTF-8."
+        )
     try:
         return data.decode(encoding)
     except UnicodeDecodeError as error:

@@ -1,6 +1,8 @@
 """Beam search: transformers' own loop, one prompt at a time, over a model that keeps each beam in a slot."""
 
 import dataclasses
+import math
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -46,10 +48,13 @@ class SlotModel(PreTrainedModel, GenerationMixin):
         self.runner, self.stats = runner, stats
         self._slots: dict[tuple[int, ...], int] = {}
 
-    def prepare_inputs_for_generation(self, input_ids: Tensor, attention_mask: Any = None, **unused: Any) -> dict[str, Any]:
+    def prepare_inputs_for_generation(
+        self, input_ids: Tensor, attention_mask: Any = None, **unused: Any
+    ) -> dict[str, Any]:
         return {"input_ids": input_ids}
 
     def forward(self, input_ids: Tensor, **unused: Any) -> CausalLMOutput:
+        began, is_decode = time.perf_counter(), bool(self._slots)
         beams = [tuple(row) for row in input_ids.tolist()]
         distinct, call = list(dict.fromkeys(beams)), self.runner.decode if self._slots else self.runner.prefill
         start = len(beams[0]) - 1 if self._slots else 0
@@ -57,6 +62,9 @@ class SlotModel(PreTrainedModel, GenerationMixin):
         rows = [Row(self._slots[beam], list(beam), start, SamplingParams(), wants_logits=True) for beam in distinct]
         logits = {beam: outcome.logits for beam, outcome in zip(distinct, call(rows, self.stats), strict=True)}
         self.stats.host_sampled_steps += 1
+        seconds = time.perf_counter() - began
+        self.stats.decode_seconds += seconds * is_decode
+        self.stats.prefill_seconds += seconds * (not is_decode)
         return CausalLMOutput(logits=torch.stack([x for beam in beams if (x := logits[beam]) is not None]))
 
     def _place(self, beams: list[tuple[int, ...]]) -> dict[tuple[int, ...], int]:
@@ -88,6 +96,9 @@ def search(runner: Runner, request: Request, options: Options, stats: Stats, **h
     known -= {name for name in known if "assistant" in name} | (set() if options.is_sampled else set(SAMPLING_ONLY))
     values = {field.name: getattr(options, field.name) for field in dataclasses.fields(options) if field.name in known}
     values = {name: value for name, value in values.items() if value != getattr(Options, name) or name == "top_k"}
+    # transformers' processors insist on floats, and on a top-k that is not negative.
+    values |= {name: float(x) for name, x in values.items() if isinstance(getattr(Options, name), float)}
+    values |= {"top_k": max(options.top_k, 0)} if "top_k" in values else {}
     values |= {"max_new_tokens": request.max_length - len(request.tokens), "do_sample": options.is_sampled}
     values |= {"eos_token_id": list(options.eos_token_id) or None, "pad_token_id": 0, "use_cache": False}
     ids = torch.tensor([request.tokens])
@@ -101,12 +112,13 @@ def search(runner: Runner, request: Request, options: Options, stats: Stats, **h
 def join(input_ids: Tensor, requests: Sequence[Request], outputs: Sequence[Any], options: Options, stats: Stats) -> Any:
     """input_ids: (prompts, width), as the user padded them."""
     answers, reasons, indices = [], [], []
+    time_limit = math.inf if options.max_time is None else options.max_time
     for number, (request, output) in enumerate(zip(requests, outputs, strict=True)):
         start = len(request.tokens)
         for sequence, path in zip(output.sequences, output.beam_indices, strict=True):
             indices.append(path[path >= 0] + number * options.num_beams)
             answers.append(sequence[start : start + len(indices[-1])])
-            is_full = start + len(answers[-1]) >= request.max_length
+            is_full = start + len(answers[-1]) >= request.max_length or stats.total_seconds > time_limit
             reasons.append("eos" if int(answers[-1][-1]) in options.eos_token_id else "length" if is_full else "stop")
 
     def table(rows: list[Tensor], filler: int) -> Tensor:

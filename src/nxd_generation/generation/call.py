@@ -57,7 +57,7 @@ def run_call(
     if options.max_new_tokens is None and options.max_length is None:
         # As in transformers, the user's own length limit replaces the default budget.
         limits = [each.max_length for each in hooks.stopping_criteria if isinstance(each, MaxLengthCriteria)]
-        options = replace(options, max_new_tokens=max(min(limits) - mask.shape[1], 1)) if limits else options
+        options = replace(options, max_new_tokens=max(min(limits) - mask.shape[1] * has_ids, 1)) if limits else options
     lengths = mask.sum(1).tolist()
     if options.num_beams > 1:
         beams.check_beams(runner, options, hooks.streamer, assistant.is_wanted(options))
@@ -144,8 +144,8 @@ def _run_beams(
 def _check_runnable(runner: Runner, requests: Sequence[Request], options: Options, lockstep: Lockstep) -> None:
     if lockstep.processors and len(requests) > runner.num_slots:
         raise ValueError(
-            f"`logits_processor` has to see all {len(requests)} rows at once, but the model has {runner.num_slots} "
-            "slots. Lower `num_return_sequences`, or compile with a larger `batch_size`."
+            f"`logits_processor` has to see all {len(requests)} rows at once, but the model has room for "
+            f"{runner.num_slots}. Send fewer, lower `num_return_sequences`, or raise `batch_size`."
         )
     if runner.returns_logits:
         return

@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..config import NxDNeuronConfig
-from ..modeling.families import is_predictor
+from ..modeling.families import FAMILIES, is_predictor, text_model_config
 from .model import NeuronModelForCausalLM
 from .options import resolve_options
 from .requests import DEFAULT_NEW_TOKENS
@@ -48,6 +48,11 @@ def generate(model: PreTrainedModel, **kwargs: Any) -> Any:
 
 
 def _compile(model: PreTrainedModel, kwargs: dict[str, Any]) -> NeuronModelForCausalLM:
+    if text_model_config(model.config).model_type not in FAMILIES:
+        raise ValueError(
+            f"CUSTOM_GENERATE does not support `{model.config.model_type}`. Try `from_model`, with "
+            "`allow_unlisted_family` in its config."
+        )
     draft, given = kwargs.get("assistant_model"), {name: x for name, x in kwargs.items() if name not in _OBJECTS}
     has_draft = draft is not None or kwargs.get("drafter") is not None
     translates = kwargs.get("assistant_tokenizer") is not None
@@ -58,7 +63,7 @@ def _compile(model: PreTrainedModel, kwargs: dict[str, Any]) -> NeuronModelForCa
         (kwargs[name] for name in ("inputs_embeds", "input_ids", "inputs") if kwargs.get(name) is not None), [[0]]
     )
     rows, width = (*torch.as_tensor(prompt).shape, 1, 1)[:2]
-    width = max(width, len((options.negative_prompt_ids or [[]])[0]))
+    width = max(width, *torch.as_tensor(options.negative_prompt_ids or [0]).shape[-1:])
 
     budget = options.max_new_tokens
     if budget is None:

@@ -11,7 +11,13 @@ from ..engine.request import Request
 from ..runners.base import Runner
 from .options import Options
 
-_NEED_IDS = ("encoder_repetition_penalty", "encoder_no_repeat_ngram_size", "watermarking_config", "guidance_scale")
+_NEED_IDS = (
+    "encoder_repetition_penalty",
+    "encoder_no_repeat_ngram_size",
+    "watermarking_config",
+    "forced_bos_token_id",
+    "guidance_scale",
+)
 
 
 def stand_in_ids(embeds: Any, input_ids: Any, options: Options, runner: Runner) -> Tensor:

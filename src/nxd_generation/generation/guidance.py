@@ -17,8 +17,9 @@ def guide(runner: Runner, requests: Sequence[Request], options: Options) -> Runn
     negatives = [request.tokens[-1:] for request in requests]
     if options.negative_prompt_ids is not None:
         try:
+            unpadded = dataclasses.replace(options, pad_token_id=None)  # as in transformers, only a mask makes padding
             ids, mask = read_prompts(
-                options.negative_prompt_ids, options.negative_prompt_attention_mask, options, runner
+                options.negative_prompt_ids, options.negative_prompt_attention_mask, unpadded, runner
             )
         except ValueError as error:
             raise ValueError(f"`negative_prompt_ids`: {error}") from None

@@ -184,11 +184,13 @@ class NeuronModelForCausalLM(NxDGenerationMixin, nn.Module):
         self.kv_cache_populated = True
         return output
 
-    def score(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+    def score(self, input_ids: Tensor, attention_mask: Tensor | None = None, token_type_ids: None = None) -> Tensor:
         """The log-probability of each token of input_ids (batch, width) after those before it; (batch, width).
 
         A row's first token and its padding get 0. There may be any number of rows. `prompt_scoring` makes it fast.
         """
+        if token_type_ids is not None:
+            raise ValueError("`token_type_ids` is not supported: pass `return_token_type_ids=False` to the tokenizer.")
         ids, mask = read_texts(input_ids, attention_mask, self._runner)
         logprobs = torch.zeros(ids.shape, dtype=torch.float32)
         with exclusive(self), torch.no_grad():

@@ -85,7 +85,9 @@ def test_logits_stay_on_the_chip_unless_asked_for_in_both_index_orders(machine, 
     for options, least, most in [({}, 1, 9 * 2 * 16), ({"output_logits": True}, 8 * 2 * VOCAB * 4, 10**6)]:
         device.bytes_fetched = 0
         output = run(model, PROMPTS, max_new_tokens=8, **options)
-        assert output.answers == EXPECTED and least <= output.stats.bytes_to_host == device.bytes_fetched <= most
+        assert (
+            output.answers == EXPECTED and least <= output.stats.bytes_to_host == device.bytes_fetched <= 16 * 5 * 4
+        )  # five floats for each row of a call
 
 
 def test_the_compile_cache_serves_other_weights_but_no_other_shape_or_sdk(machine):
