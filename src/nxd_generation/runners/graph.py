@@ -113,15 +113,15 @@ class GraphRunner(Runner):
         shape = self._table.find(kind, max(slots) + 1, max(counts), context)
 
         inputs = self.backend.blueprint.idle_inputs(shape)
-        width, chosen = inputs.tokens.shape[1], []
+        width, index, chosen = inputs.tokens.shape[1], _as_index(slots), []
         for row in rows:
             row.wants_logits |= bool(row.draft.probs)  # the draft's distributions are on the host
             if kind == "fused" or not row.wants_logits:
                 chosen.append(row)
         # One assignment for all rows: numpy's cost is in the call.
         fed = (row.tokens[-2:] if kind == "fused" else row.tokens[-1:] + row.draft.tokens for row in rows)
-        inputs.tokens[slots] = [tokens + [0] * (width - len(tokens)) for tokens in fed]
-        inputs.spans[slots] = [(row.slot, row.start, count) for row, count in zip(rows, counts, strict=True)]
+        inputs.tokens[index] = [tokens + [0] * (width - len(tokens)) for tokens in fed]
+        inputs.spans[index] = [(row.slot, row.start, count) for row, count in zip(rows, counts, strict=True)]
         _set_sampling(inputs, [row.slot for row in chosen], chosen, shape)
         return self._read(self._call(shape, inputs, stats), rows, slots, stats, is_fused=kind == "fused")
 
@@ -176,6 +176,11 @@ class GraphRunner(Runner):
         )
 
 
+def _as_index(rows: list[int]) -> slice | list[int]:
+    """numpy takes a slice much faster than a list."""
+    return slice(len(rows)) if rows == list(range(len(rows))) else rows
+
+
 def _set_sampling(inputs: GraphInputs, indices: list[int], rows: Sequence[Row], shape: GraphShape) -> None:
     drafts, sampled, uniforms = shape.drafts, [], []
     purposes = [f"draft {step}" for step in range(drafts if shape.kind == "fused" else 0)]
@@ -192,7 +197,7 @@ def _set_sampling(inputs: GraphInputs, indices: list[int], rows: Sequence[Row], 
             for purpose in purposes:
                 uniforms[-1].append(params.uniform(position, purpose))
     if sampled:
-        inputs.uniforms[sampled] = uniforms
+        inputs.uniforms[_as_index(sampled)] = uniforms
 
 
 def _parse(steps: list[list[float]], row: Row, is_fused: bool) -> Outcome:

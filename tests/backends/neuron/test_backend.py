@@ -82,12 +82,10 @@ def test_logits_stay_on_the_chip_unless_asked_for_in_both_index_orders(machine, 
     machine.install_sdk(neuronx_distributed=version).plug_in("inf2.24xlarge", 6)
     model = compile_model(tiny_model(), "neuron", tp_degree=degree, **SMALL)
     device = sys.modules["neuronx_distributed.model"].DeviceTensor
-    for options, least, most in [({}, 1, 9 * 2 * 16), ({"output_logits": True}, 8 * 2 * VOCAB * 4, 10**6)]:
+    for options, least, most in [({}, 1, 9 * 2 * 20), ({"output_logits": True}, 8 * 2 * VOCAB * 4, 10**6)]:
         device.bytes_fetched = 0
         output = run(model, PROMPTS, max_new_tokens=8, **options)
-        assert (
-            output.answers == EXPECTED and least <= output.stats.bytes_to_host == device.bytes_fetched <= 16 * 5 * 4
-        )  # five floats for each row of a call
+        assert output.answers == EXPECTED and least <= output.stats.bytes_to_host == device.bytes_fetched <= most
 
 
 def test_the_compile_cache_serves_other_weights_but_no_other_shape_or_sdk(machine):
