@@ -3,7 +3,7 @@
 #   quick    the default: tiny models, on current torch and transformers
 #   lint     ruff, mypy and import-linter
 #   current  quick, and the tests on real checkpoints
-#   xla      Neuron's stack (torch 2.9, torch-xla 2.9, transformers 4.57): quick, checkpoints, and all that lowers
+#   xla      Neuron's stack (torch 2.9, torch-xla 2.9, transformers 4.57): most of quick, and all that lowers
 #   xla5     the graphs that need transformers 5, through that torch-xla
 #   all      lint, current, xla and xla5
 set -euo pipefail
@@ -30,7 +30,10 @@ current)
     ;;
 xla)
     make_environment .venv-xla test,xla,optimum "transformers==4.57.*"
-    .venv-xla/bin/pytest -n auto --maxprocesses 4 -m "(xla or not slow) and not (neuron or transformers5 or ray or harness)" "$@"
+    # These hardly touch transformers, and the current lane has them.
+    elsewhere=(tests/{backends/cpu/test_instructions.py,deepconf,engine,sampling/test_acceptance.py} tests/drafters/test_{greedy,lookup,schedule}.py)
+    .venv-xla/bin/pytest -n auto --maxprocesses 4 "${elsewhere[@]/#/--ignore=}" \
+        -m "(xla or not (slow or checkpoint)) and not (neuron or transformers5 or ray or harness)" "$@"
     ;;
 xla5)
     make_environment .venv-xla test,xla,optimum "transformers==4.57.*"
