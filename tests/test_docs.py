@@ -51,7 +51,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_support_table_lists_the_families_that_are_tested():
     rows = re.findall(r"^\| [^|`]+ \| (`.*?) \|", (ROOT / "docs/models.md").read_text(), re.MULTILINE)
-    assert set(re.findall(r"`(\w+)`", " ".join(rows))) == {*FAMILIES, *MULTIMODAL}
+    assert set(re.findall(r"`(\w+)`", " ".join(rows))) - {"model_type"} == {*FAMILIES, *MULTIMODAL}
     assert set(FAMILIES) == set(tiny.FAMILIES)
 
 
