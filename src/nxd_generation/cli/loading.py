@@ -53,7 +53,7 @@ def open_assistant(args: Namespace) -> FolderSource | None:
 def load_assistant(args: Namespace, source: FolderSource, target: NxDNeuronConfig) -> dict[str, Any]:
     """generate()'s arguments for a separate draft, compiled to keep up with the target."""
     length = min(2 * target.sequence_length, source.config.max_position_embeddings)  # its tokens may be shorter
-    fields = {} if source.stored else {"batch_size": target.batch_size, "sequence_length": length}
-    fields |= {} if source.stored else given(args, ("torch_dtype", "target", "tp_degree"))
+    shapes = {"batch_size": target.batch_size, "sequence_length": length}
+    fields = {} if source.stored else shapes | given(args, ("torch_dtype", "target", "tp_degree"))
     model = load_model(args, source, source.neuron_config(args.backend in ("auto", "neuron"), **fields))
     return {"assistant_model": model, "assistant_tokenizer": model.tokenizer}

@@ -44,9 +44,9 @@ class Supervisor:
             self.busy_slots += len(stepped)
             self.offered_slots += engine.runner.num_slots
         if not self._is_watching:
-            if not all(request.finish_reason for request in requests[: self.warmup]):
-                return self._report_warm_up(requests)
             self._report_warm_up(requests)
+            if self._judged < self.warmup:
+                return
             self._start_watching(engine, requests)
         while self._judged < len(requests):
             if self._is_settled():

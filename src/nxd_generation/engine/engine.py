@@ -71,7 +71,6 @@ class Engine:
         prompts = []
         for request in self.scheduler.running:
             if request.cached < 0:
-                request.cached = 0
                 self._prefixes.claim(request, self.scheduler.free)
                 # If only the last token is missing, the next decode step feeds it.
                 request.is_prefilled = 0 < request.cached == len(request.tokens) - 1
