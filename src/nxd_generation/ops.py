@@ -72,7 +72,7 @@ class Ops:
             return F.linear(x, weight.to(x.dtype) * scale[:, None])
         return F.linear(x, weight.to(x.dtype)) * scale
 
-    def embedding(self, ids: Tensor, weight: Tensor, scale: Tensor | None = None) -> Tensor:
+    def embedding(self, ids: Tensor, weight: Tensor, width: int, scale: Tensor | None = None) -> Tensor:
         rows = F.embedding(ids, weight)
         return rows if scale is None else rows.to(scale.dtype) * F.embedding(ids, scale[:, None])
 

@@ -74,10 +74,10 @@ class Graphs(nn.Module):
             setattr(module, name, frozen(weight.to(stored_type(weight, self.target.dtype))))
         return self.zero_state()
 
-    def zero_state(self) -> "Graphs":
+    def zero_state(self, zeros: Callable[..., Tensor] = torch.zeros) -> "Graphs":
         for module in self.modules():
             for name, buffer in list(module.named_buffers(recurse=False)):
-                setattr(module, name, torch.zeros(buffer.shape, dtype=buffer.dtype))
+                setattr(module, name, zeros(buffer.shape, dtype=buffer.dtype))
         return self
 
     def forward(

@@ -102,15 +102,16 @@ class Embedding(Matrix):
     def __init__(self, ops: Ops, name: str, original: Any, rows: Part | None = None) -> None:
         total, width = original.weight.shape
         super().__init__(ops, Source(f"{name}.weight", (total, width), rows), rows.size if rows else total, width)
+        self.width = width
         self.scale = getattr(original, "scalar_embed_scale", width**0.5 if hasattr(original, "embed_scale") else 1)
 
     def forward(self, ids: Tensor, vocabulary: Vocabulary | None = None) -> Tensor:
         """ids: (batch, width). A table that is split needs the `vocabulary` to find its rows."""
         if vocabulary is None or self.ops.degree == 1:
-            vectors = self.ops.embedding(ids, self.weight, self.row_scale)
+            vectors = self.ops.embedding(ids, self.weight, self.width, self.row_scale)
         else:
             rows, here = vocabulary.localise(ids.float())
-            vectors = self.ops.embedding(rows, self.weight, self.row_scale)
+            vectors = self.ops.embedding(rows, self.weight, self.width, self.row_scale)
             vectors = self.ops.all_reduce(fill(vectors.float(), here[..., None])).to(vectors.dtype)
         return vectors if self.scale == 1 else vectors * self.scale
 

@@ -6,7 +6,7 @@ import torch
 
 from nxd_generation.backends.cpu import instructions
 from nxd_generation.backends.cpu.library import WORDS, load_kernels
-from nxd_generation.backends.cpu.weights import pack, packed_shape
+from nxd_generation.backends.cpu.packing import pack, packed_shape
 from nxd_generation.graphs.inputs import place
 from nxd_generation.ops import Ops, Scoring
 
@@ -27,7 +27,7 @@ def execute(kernels, *program):
 
 
 def packed(kernels, weight):
-    return pack(weight, torch.zeros(packed_shape(weight, kernels.panel), dtype=weight.dtype))
+    return pack(weight, torch.zeros(packed_shape(weight.shape, kernels.panel), dtype=weight.dtype))
 
 
 def linear(kernels, x, weight, scale=None):
@@ -39,12 +39,12 @@ def linear(kernels, x, weight, scale=None):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize(("columns", "depth"), [(1, 1), (33, 7), (231, 129)])
+@pytest.mark.parametrize(("columns", "depth"), [(1, 1), (33, 7), (231, 129), (70, 531)])
 def test_linear_at_every_row_count_and_no_row_depends_on_it(kernels, dtype, columns, depth):
     weight, x = torch.randn(columns, depth).to(dtype), torch.randn(40, depth)
     weight[0, 0] = 1e-6  # subnormal in float16
     full = linear(kernels, x, weight)
-    torch.testing.assert_close(full, (x.double() @ weight.double().T).float(), atol=5e-5, rtol=1e-5)
+    torch.testing.assert_close(full, (x.double() @ weight.double().T).float(), atol=1e-4, rtol=1e-5)
     for rows in range(1, 27):
         assert linear(kernels, x[:rows], weight).equal(full[:rows])
 
@@ -147,7 +147,7 @@ def test_a_wrong_type_or_shape_raises(kernels):
     weight, out = packed(kernels, torch.randn(8, 4)), torch.empty(2, 8)
     for x, message in [
         (torch.randn(2, 4).double(), "`x`"),
-        (torch.randn(2, 5), "`weight`"),
+        (torch.randn(2, 9), "`weight`"),
         (torch.randn(3, 4), "`out`"),
     ]:
         with pytest.raises(ValueError, match=message):

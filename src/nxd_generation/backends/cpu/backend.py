@@ -18,7 +18,7 @@ from .library import BuildError, Kernels, load_kernels
 from .ops import TracedOps
 from .program import Program
 from .trace import Node, Tracer
-from .weights import load_packed
+from .weights import load_packed, zeroed_state
 
 
 class CpuBackend(EagerBackend):
@@ -48,7 +48,7 @@ class CpuBackend(EagerBackend):
         ops = TracedOps(self.config.tp_degree)
         self._graphs = graphs = self._outline(ops)
         load_packed(graphs, self.blueprint, self._kernels.panel)
-        graphs.zero_state()
+        graphs.zero_state(zeroed_state)
         traces = {shape: self._trace(graphs, ops, shape) for shape in progress(self.shapes, "Compiling graphs")}
         del ops.tracer
         arena = Arena(max(assign_offsets(nodes, outputs) for nodes, _, outputs in traces.values()))

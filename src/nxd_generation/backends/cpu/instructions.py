@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .packing import packed_shape
+
 aten = torch.ops.aten
 
 Words = list[int]
@@ -40,7 +42,7 @@ def _address(tensor: Tensor, name: str, shape: Sequence[int], dtype: torch.dtype
 
 
 def linear(panel: int, *tensors: Any) -> Words:
-    """The outputs (..., out), then x (..., in), then for each output its weight (panels, in, panel) and scale (out,).
+    """The outputs (..., out), then x (..., in), then for each output its packed weight and its scale (out,).
 
     Only int8 weights have a scale.
     """
@@ -51,7 +53,7 @@ def linear(panel: int, *tensors: Any) -> Words:
     for out, weight, scale in zip(tensors[:count], weights, scales, strict=True):
         columns = out.shape[-1]
         words += [
-            _address(weight, "weight", (-(-columns // panel), depth, panel), dtype),
+            _address(weight, "weight", packed_shape((columns, depth), panel), dtype),
             0 if scale is None else _address(scale, "scale", (columns,)),
             _address(out, "out", (*x.shape[:-1], columns)),
             columns,

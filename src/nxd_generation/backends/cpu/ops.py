@@ -11,11 +11,12 @@ from ...ops import HostOps, Placement, Scoring
 from ..distributed import all_gather, all_reduce
 from . import instructions
 from .fusion import LINEAR
+from .packing import unpack_rows
 from .trace import Kernel, Layout, Skip, Tracer
 
 
 class TracedOps(HostOps):
-    """Matrices are packed as (panels, in, panel); see weights.py."""
+    """Matrices are packed; see packing.py."""
 
     tracer: Tracer
 
@@ -28,8 +29,8 @@ class TracedOps(HostOps):
     def linear(self, x: Tensor, weight: Tensor, out_features: int, scale: Tensor | None = None) -> Tensor:
         return self._record(LINEAR, [x.contiguous(), weight, scale], (*x.shape[:-1], out_features))
 
-    def embedding(self, ids: Tensor, weight: Tensor, scale: Tensor | None = None) -> Tensor:
-        return self._record(_look_up, [ids, weight, scale], (*ids.shape, weight.shape[1]))
+    def embedding(self, ids: Tensor, weight: Tensor, width: int, scale: Tensor | None = None) -> Tensor:
+        return self._record(_look_up, [ids, weight, width, scale], (*ids.shape, width))
 
     def copy_slot(self, state: Tensor, span: Tensor) -> Tensor:
         self.tracer.record(super().copy_slot, [state, span])
@@ -64,9 +65,8 @@ class TracedOps(HostOps):
         return self._record(_select, [needed, computed, otherwise], computed.shape)
 
 
-def _look_up(ids: Tensor, packed: Tensor, scale: Tensor | None) -> Tensor:
-    panel = packed.shape[2]
-    rows = packed.transpose(1, 2)[ids // panel, ids % panel]
+def _look_up(ids: Tensor, packed: Tensor, width: int, scale: Tensor | None) -> Tensor:
+    rows = unpack_rows(packed, ids, width)
     return rows if scale is None else rows * scale[ids][..., None]
 
 

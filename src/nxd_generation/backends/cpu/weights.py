@@ -1,4 +1,4 @@
-"""Lays weights out for the kernels."""
+"""Puts the weights and the cache where the kernels stream them fastest."""
 
 import contextlib
 import mmap
@@ -9,34 +9,27 @@ from torch import Tensor
 from ...graphs.blueprint import Blueprint
 from ...graphs.module import Graphs
 from ...modeling.layers import Matrix, frozen, stored_type
-
-
-def pack(weight: Tensor, out: Tensor) -> Tensor:
-    """Copy weight (rows, columns) into zeroed out (panels, columns, panel), `panel` rows to a panel."""
-    panel = out.shape[2]
-    whole, rest = divmod(len(weight), panel)
-    out[:whole] = weight[: whole * panel].unflatten(0, (whole, panel)).transpose(1, 2)
-    if rest:
-        out[whole, :, :rest] = weight[whole * panel :].T
-    return out
-
-
-def packed_shape(weight: Tensor, panel: int) -> torch.Size:
-    return torch.Size((-(-weight.shape[0] // panel), weight.shape[1], panel))
+from .packing import pack, packed_shape
 
 
 def load_packed(graphs: Graphs, blueprint: Blueprint, panel: int) -> None:
     """Matrices keep their stored type, one after another in the order of use. Vectors become float32."""
     dtype = blueprint.config.torch_dtype
     matrices = [module.weight for module in graphs.modules() if isinstance(module, Matrix)]
-    free = _allocate(sum(packed_shape(matrix, panel).numel() for matrix in matrices), stored_type(matrices[0], dtype))
+    total = sum(packed_shape(matrix.shape, panel).numel() for matrix in matrices)
+    free = _allocate(total, stored_type(matrices[0], dtype))
     for module, name, weight in graphs.read_weights(blueprint):
         if isinstance(module, Matrix) and name == "weight":
-            shape = packed_shape(weight, panel)
+            shape = packed_shape(weight.shape, panel)
             setattr(module, name, frozen(pack(weight, free[: shape.numel()].view(shape))))
             free = free[shape.numel() :]
         else:
             setattr(module, name, frozen(weight.to(stored_type(weight, torch.float32), copy=True)))
+
+
+def zeroed_state(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    """Written to at once, so that no step waits for the system to find a page."""
+    return _allocate(shape.numel(), dtype).view(shape).zero_()
 
 
 def _allocate(numel: int, dtype: torch.dtype) -> Tensor:

@@ -3,10 +3,8 @@
 // Per slot and head, values are (length, dim) and keys are (length / PANEL, dim, PANEL): both are then panels.
 #pragma once
 
-#include <vector>
-
 #include "elementwise.h"
-#include "matmul.h"
+#include "product.h"
 #include "threads.h"
 
 // A (batch, heads, width, dim) tensor whose last dimension is dense.
@@ -69,7 +67,8 @@ struct Attention {
 // Turns scores[first, last) into unnormalised weights and the rest of [begin, end) into zeros. Returns their sum.
 static float weigh(float* scores, Int begin, Int first, Int last, Int end, float scale, float softcap, float sink) {
     if (softcap) {
-        for (Int i = begin; i < end; i += LANES) store(scores + i, hyperbolic_tangent(load(scores + i) * (scale / softcap)));
+        for (Int i = begin; i < end; i += LANES)
+            store(scores + i, hyperbolic_tangent(load(scores + i) * (scale / softcap)));
         scale = softcap;
     }
     for (Int i = begin; i < first; i++) scores[i] = -__builtin_inff();
@@ -98,33 +97,31 @@ static void attend(const Attention& op, Int row, Int kv_head, Int first, Int que
     const Int begin = start / PANEL * PANEL, end = ceil_div(stop, PANEL) * PANEL;
     const Int stride = end | LANES;  // no power of two, which would put every row in one cache set
 
-    static thread_local std::vector<float> scratch;
-    if (Int(scratch.size()) < MAX_ROWS * (stride + c.dim)) scratch.resize(MAX_ROWS * (c.length + PANEL + c.dim));
-    float *scores = scratch.data(), *vectors = scores + MAX_ROWS * stride;
+    const Int padded = ceil_div(c.dim, PANEL) * PANEL;
+    float *scores = scratch<float, Attention>(MAX_ROWS * (c.length + PANEL + padded)),
+          *vectors = scores + MAX_ROWS * stride;
     for (Int q = 0; q < queries; q++) {
         const float* query = op.query.at(row, kv_head * op.group + (first + q) % op.group, (first + q) / op.group);
-        memcpy(vectors + q * c.dim, query, c.dim * sizeof(float));
+        memcpy(vectors + q * padded, query, c.dim * sizeof(float));
     }
 
     const float *keys = c.keys + c.offset(row, kv_head), *values = c.values + c.offset(row, kv_head);
-    const Int panel_size = c.dim * PANEL;
-    Product<Float32> scoring{vectors, c.dim, 1, keys, panel_size, PANEL, scores, stride, end, c.dim,
-                             4 * panel_size, 4 * PANEL};
+    // The hardware sees the keys coming, so the values are fetched meanwhile.
+    const Product scoring{vectors, padded, keys, c.dim * PANEL, PANEL, scores, stride, c.dim, values - keys};
     multiply(scoring, queries, begin / PANEL, end / PANEL);
     float totals[MAX_ROWS];
     for (Int q = 0; q < queries; q++) {
         const float sink = op.sinks ? op.sinks[kv_head * op.group + (first + q) % op.group] : -__builtin_inff();
         totals[q] = weigh(scores + q * stride, begin, starts[q], stops[q], end, op.scale, op.softcap, sink);
     }
-    Product<Float32> mixing{
-        scores + start, stride, 1, values + start * c.dim, PANEL, c.dim, vectors, c.dim, c.dim, stop - start,
-        4096, 4 * c.dim};
-    multiply(mixing, queries, 0, ceil_div(c.dim, PANEL));
+    const Product mixing{scores + start, stride, values + start * c.dim, PANEL, c.dim,
+                         vectors,        padded, stop - start,           512};
+    multiply(mixing, queries, 0, padded / PANEL);
 
     for (Int q = 0; q < queries; q++) {
         const Int token = row * c.width + (first + q) / op.group;
         float* out = op.out + ((token * c.kv_heads + kv_head) * op.group + (first + q) % op.group) * c.dim;
-        for (Int d = 0; d < c.dim; d++) out[d] = vectors[q * c.dim + d] / totals[q];
+        for (Int d = 0; d < c.dim; d++) out[d] = vectors[q * padded + d] / totals[q];
     }
 }
 

@@ -36,7 +36,8 @@ static void each(const Elementwise& op, Apply apply) {
             const float *a = op.a.row(i, j, k), *b = op.b.row(i, j, k);
             Int column = begin;
             if (out_step == 1 && a_step == 1 && b_step == 1) {
-                for (; column + LANES <= end; column += LANES) store(out + column, apply(load(a + column), load(b + column)));
+                for (; column + LANES <= end; column += LANES)
+                    store(out + column, apply(load(a + column), load(b + column)));
             }
             for (; column < end; column += LANES) {
                 const Int count = smaller(LANES, end - column);
@@ -58,7 +59,8 @@ INLINE Vec inverse_root(Vec x) {
 INLINE Vec hyperbolic_tangent(Vec x) {
     // Near 0 the quotient would cancel, and the series is exact to float32.
     Vec square = x * x;
-    Vec series = x + x * square * (-1.0f / 3 + square * (2.0f / 15 + square * (-17.0f / 315 + square * (62.0f / 2835))));
+    Vec series =
+        x + x * square * (-1.0f / 3 + square * (2.0f / 15 + square * (-17.0f / 315 + square * (62.0f / 2835))));
     return choose(square < splat(0.0625f), series, 1.0f - 2.0f / (exponential(x + x) + 1.0f));
 }
 

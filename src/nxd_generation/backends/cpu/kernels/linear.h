@@ -1,14 +1,15 @@
-// out (rows, columns) = x (rows, depth) times a weight held as (panels, depth, PANEL), for up to three weights.
+// out (rows, columns) = x (rows, depth) times a weight, for up to three weights.
+//
+// packing.py describes how a weight is held.
+// Each output is one running float32 sum in a fixed order, so it does not depend on how many rows are computed with it.
 #pragma once
 
-#include <vector>
-
-#include "matmul.h"
+#include "formats.h"
 #include "threads.h"
 
 struct Matrix {
     const void* weight;
-    const float* scale;
+    const float* scale;  // (columns,), or null
     float* out;
     Int columns;
 };
@@ -20,55 +21,164 @@ struct Linear {
     Matrix matrices[3];
 };
 
-constexpr Int STREAM_AHEAD = 2048;  // bytes
+constexpr int STREAMS = 4, RUN = 2, SKEW = 33, TURN = STREAMS * RUN;  // as in packing.py
+constexpr Int AHEAD = 512;  // bytes; any further, and our prefetches would get in front of the hardware's
+constexpr Int BLOCK = 32;   // turns of a panel that stay in the L1 cache while the tiles pass over them
+
+template <class Format>
+struct Tile {
+    const float* x;  // (turns * TURN, rows)
+    const typename Format::Stored* w;
+    Int w_stream, w_panel, turns;  // two strides, and a count
+    const char* ahead;             // what to prefetch in the first stream
+    Int ahead_step;                // how many bytes further in each turn
+    Vec* sums;                     // (panels, rows, 2)
+    bool continues;                // whether `sums` holds those of earlier turns
+};
+
+template <class Format, int ROWS, int PANELS>
+static __attribute__((noinline)) void add_products(const Tile<Format>& tile) {
+    Vec sums[PANELS][ROWS][2];
+#pragma GCC unroll 24
+    for (int i = 0; i < PANELS * ROWS * 2; i++)
+        sums[i / 2 / ROWS][i / 2 % ROWS][i % 2] = tile.continues ? tile.sums[i] : Vec{};
+    const float* x = tile.x;
+    const auto* w = tile.w;
+    const char* ahead = tile.ahead;
+    const Int w_stream = tile.w_stream, w_panel = tile.w_panel, ahead_step = tile.ahead_step;
+    constexpr int LINES = (RUN * PANEL * sizeof *w + 63) / 64;
+    for (Int left = tile.turns; left; left--, x += TURN * ROWS, w += RUN * PANEL, ahead += ahead_step) {
+#pragma GCC unroll 8
+        for (int step = 0; step < TURN; step++) {
+#pragma GCC unroll 2
+            for (int panel = 0; panel < PANELS; panel++) {
+                const Int offset = step / RUN * w_stream + panel * w_panel;
+#pragma GCC unroll 4
+                for (int line = step % RUN; line < LINES; line += RUN)
+                    __builtin_prefetch(ahead + offset * sizeof *w + 64 * line);
+                Vec a, b;
+                Format::widen(w + offset + step % RUN * PANEL, a, b);
+#pragma GCC unroll 12
+                for (int r = 0; r < ROWS; r++) multiply_add(sums[panel][r], splat(x[step * ROWS + r]), a, b);
+            }
+        }
+    }
+#pragma GCC unroll 24
+    for (int i = 0; i < PANELS * ROWS * 2; i++) tile.sums[i] = sums[i / 2 / ROWS][i / 2 % ROWS][i % 2];
+}
+
+template <class Format, int ROWS = MAX_ROWS>
+static void add_products(const Tile<Format>& tile, Int rows) {
+    if constexpr (ROWS > 1) {
+        if (rows < ROWS) return add_products<Format, ROWS - 1>(tile, rows);
+    }
+    add_products<Format, ROWS, 1>(tile);
+}
+
+// Stores one panel's sums (rows, 2).
+template <class Format>
+static void write_panel(const Matrix& m, Int panel, const Vec* sums, Int rows) {
+    const Int column = panel * PANEL;
+    for (Int r = 0; r < rows; r++) {
+        Vec halves[2] = {sums[2 * r], sums[2 * r + 1]};
+        if (Format::INTERLEAVED) interleave(halves[0], halves[1]);
+        for (Int at = column; at < smaller(column + PANEL, m.columns); at += LANES) {
+            const Int count = smaller(LANES, m.columns - at);
+            const Vec half = halves[at > column];
+            store(m.out + r * m.columns + at, m.scale ? half * load(m.scale + at, 1, count) : half, 1, count);
+        }
+    }
+}
+
+// x in the order in which it is read: block by block, then tile by tile, each transposed and filled up with zeros.
+struct Tiled {
+    Int rows, tiles, turns, block;
+    float* data;
+
+    explicit Tiled(const Linear& op)
+        : rows(op.rows),
+          tiles(ceil_div(rows, MAX_ROWS)),
+          turns(ceil_div(op.depth, TURN)),
+          block(tiles > 1 ? BLOCK : turns) {
+        data = scratch<float, Tiled>(rows * turns * TURN);
+        parallel_for(tiles, rows * op.depth > 8192, [&](Int tile) {
+            const Int first = first_row(tile), height = first_row(tile + 1) - first;
+            for (Int turn = 0; turn < turns; turn += block) {
+                const Int steps = length(turn) * TURN, real = smaller(steps, op.depth - turn * TURN);
+                float* to = at(turn, first);
+                for (Int r = 0; r < height; r++) {
+                    const float* from = op.x + (first + r) * op.depth + turn * TURN;
+                    for (Int k = 0; k < real; k++) to[k * height + r] = from[k];
+                }
+                memset(to + real * height, 0, (steps - real) * height * sizeof(float));
+            }
+        });
+    }
+
+    Int first_row(Int tile) const { return tile * rows / tiles; }
+    Int length(Int turn) const { return smaller(block, turns - turn); }
+    float* at(Int turn, Int row) const { return data + (turn * rows + row * length(turn)) * TURN; }
+};
+
+// One tile of rows is bound by memory, so it reads the panels [first, last) straight through.
+template <class Format>
+static void stream_panels(const Tiled& x, const Matrix& m, Int first, Int last) {
+    const auto* weight = static_cast<const typename Format::Stored*>(m.weight);
+    const Int size = x.turns * RUN * PANEL, stream = ceil_div(m.columns, PANEL) * size + SKEW * RUN * PANEL;
+    // Few rows take narrow panels two at a time, or the multiply-adds would wait for each other and not for memory.
+    const Int gap = x.rows <= 2 && PANEL * sizeof *weight < 32 ? (last - first) / 2 : 0;
+    Vec sums[2 * MAX_ROWS];
+    for (Int panel = first; panel < last; panel += panel + 1 == first + gap ? gap + 1 : 1) {
+        const auto* w = weight + panel * size;
+        const Tile<Format> tile{
+            x.data, w, stream, gap * size, x.turns, (const char*)w + AHEAD, RUN * PANEL * sizeof *w, sums, false};
+        if (panel < first + gap) {
+            x.rows == 1 ? add_products<Format, 1, 2>(tile) : add_products<Format, 2, 2>(tile);
+            write_panel<Format>(m, panel + gap, sums + 2 * x.rows, x.rows);
+        } else {
+            add_products(tile, x.rows);
+        }
+        write_panel<Format>(m, panel, sums, x.rows);
+    }
+}
+
+// Several tiles pass over one block after another, and each fetches its share of the next block meanwhile.
+template <class Format>
+static void reuse_panels(const Tiled& x, const Matrix& m, Int first, Int last) {
+    const Int size = x.turns * RUN * PANEL, stream = ceil_div(m.columns, PANEL) * size + SKEW * RUN * PANEL;
+    const auto* w = static_cast<const typename Format::Stored*>(m.weight) + first * size;
+    const Int step = ceil_div(RUN * PANEL * sizeof *w, x.tiles);
+    Vec* sums = scratch<Vec, Tiled>(2 * x.rows);
+    for (Int panel = first; panel < last; panel++) {
+        for (Int turn = 0; turn < x.turns; turn += x.block) {
+            const Int turns = x.length(turn);
+            const auto* next = w + turns * RUN * PANEL;
+            for (Int tile = 0, row = 0, rows; tile < x.tiles; tile++, row += rows) {
+                const char* ahead = (const char*)next + tile * turns * step;
+                rows = x.first_row(tile + 1) - row;
+                add_products<Format>({x.at(turn, row), w, stream, 0, turns, ahead, step, sums + 2 * row, turn > 0},
+                                     rows);
+            }
+            w = next;
+        }
+        write_panel<Format>(m, panel, sums, x.rows);
+    }
+}
 
 template <class Format>
 static void linear(const Linear& op) {
-    typedef typename Format::Stored Stored;
-    const Int tiles = ceil_div(op.rows, MAX_ROWS), panel_size = op.depth * PANEL;
-    auto first_row = [&](Int tile) { return tile * op.rows / tiles; };
-
-    // Each tile of rows is transposed, so that the kernel reads it as one stream.
-    static thread_local std::vector<float> scratch;
-    if (Int(scratch.size()) < op.rows * op.depth) scratch.resize(op.rows * op.depth);
-    float* transposed = scratch.data();
-    parallel_for(op.rows > 1 ? tiles : 0, tiles > 2, [&](Int tile) {
-        const Int first = first_row(tile), rows = first_row(tile + 1) - first;
-        const float* from = op.x + first * op.depth;
-        float* to = transposed + first * op.depth;
-        for (Int r = 0; r < rows; r++) {
-            for (Int k = 0; k < op.depth; k++) to[k * rows + r] = from[r * op.depth + k];
-        }
-    });
-    const float* x = op.rows > 1 ? transposed : op.x;
-
-    auto run = [&](const Matrix& m, Int first_panel, Int last_panel) {
-        auto product = [&](Int tile, Int ahead, Int ahead_step) {
-            const Int first = first_row(tile), rows = first_row(tile + 1) - first;
-            return Product<Format>{x + first * op.depth, 1, rows, static_cast<const Stored*>(m.weight), panel_size, PANEL,
-                                   m.out + first * m.columns, m.columns, m.columns, op.depth, ahead, ahead_step, m.scale};
-        };
-        constexpr Int ROW_BYTES = PANEL * sizeof(Stored);
-        if (tiles == 1) return multiply(product(0, STREAM_AHEAD, ROW_BYTES), op.rows, first_panel, last_panel);
-        // The tiles reuse a panel from the cache, and each fetches its share of the next one meanwhile.
-        const Int step = ceil_div(ROW_BYTES, tiles), bytes = op.depth * ROW_BYTES;
-        for (Int panel = first_panel; panel < last_panel; panel++) {
-            for (Int tile = 0; tile < tiles; tile++) {
-                const Int rows = first_row(tile + 1) - first_row(tile);
-                multiply(product(tile, bytes + tile * bytes / tiles, step), rows, panel, panel + 1);
-            }
-        }
-    };
-
+    const Tiled x(op);
     Int panels = 0;
     for (Int i = 0; i < op.count; i++) panels += ceil_div(op.matrices[i].columns, PANEL);
-    // Few rows are bound by memory and want long streams. With many, small tasks even out the threads.
-    const Int tasks = tiles > 2 ? ceil_div(panels, 2) : smaller(panels, thread_count);
-    parallel_for(tasks, op.rows * panels * panel_size > 32768, [&](Int task) {
+    // Few rows are bound by memory and want long streams. With more, smaller tasks even out the threads.
+    const Int shares = x.tiles > 1 ? ceil_div(panels, 8 * thread_count) : 1,
+              tasks = smaller(panels, shares * thread_count);
+    parallel_for(tasks, op.rows * panels * op.depth * PANEL > 32768, [&](Int task) {
         Int first = task * panels / tasks, last = (task + 1) * panels / tasks;
         for (Int i = 0; i < op.count && last > 0; i++) {
             const Int own = ceil_div(op.matrices[i].columns, PANEL);
-            if (first < own) run(op.matrices[i], larger(first, 0), smaller(last, own));
+            (x.tiles > 1 ? reuse_panels<Format> : stream_panels<Format>)(x, op.matrices[i], larger(first, 0),
+                                                                         smaller(last, own));
             first -= own, last -= own;
         }
     });

@@ -21,7 +21,8 @@ static float row_sum(const float* x, Int width) {
     Vec total = {};
     for (Int first = 0; first < width; first += 64 * LANES) {
         Vec block = {};
-        for (Int i = first; i < smaller(first + 64 * LANES, width); i += LANES) block += load(x + i, 1, smaller(LANES, width - i));
+        for (Int i = first; i < smaller(first + 64 * LANES, width); i += LANES)
+            block += load(x + i, 1, smaller(LANES, width - i));
         total += block;
     }
     return sum_lanes(total);
@@ -36,7 +37,8 @@ static float row_max(const float* x, Int width) {
         peaks = maximum(v, peaks), is_nan |= v != v;
     }
     float peak = x[0];
-    for (int lane = 0; lane < LANES; lane++) peak = is_nan[lane] ? __builtin_nanf("") : peaks[lane] > peak ? peaks[lane] : peak;
+    for (int lane = 0; lane < LANES; lane++)
+        peak = is_nan[lane] ? __builtin_nanf("") : peaks[lane] > peak ? peaks[lane] : peak;
     for (; i < width; i++) peak = x[i] > peak || x[i] != x[i] ? x[i] : peak;
     return peak;
 }
@@ -44,8 +46,10 @@ static float row_max(const float* x, Int width) {
 static bool execute(const Reduce& op) {
     each_row(op.rows, op.width, [&](Int row) {
         const float* x = op.x + row * op.width;
-        if (op.reduction == MAX) op.out[row] = row_max(x, op.width);
-        else op.out[row] = row_sum(x, op.width) / (op.reduction == MEAN ? op.width : 1);
+        if (op.reduction == MAX)
+            op.out[row] = row_max(x, op.width);
+        else
+            op.out[row] = row_sum(x, op.width) / (op.reduction == MEAN ? op.width : 1);
     });
     return true;
 }

@@ -17,6 +17,9 @@ constexpr int LANES = 4, REGISTERS = 32;
 constexpr int LANES = 4, REGISTERS = 16;
 #endif
 
+// Products are computed in tiles of at most MAX_ROWS rows by PANEL columns, whose sums stay in registers.
+constexpr int PANEL = 2 * LANES, MAX_ROWS = REGISTERS == 32 ? 12 : 6;
+
 #define INLINE static inline __attribute__((always_inline))
 
 typedef int64_t Int;
@@ -31,6 +34,21 @@ INLINE Int ceil_div(Int a, Int b) { return (a + b - 1) / b; }
 INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Vec choose(Mask mask, Vec a, Vec b) { return (Vec)((mask & (Mask)a) | (~mask & (Mask)b)); }
 INLINE Vec maximum(Vec a, Vec b) { return choose(a > b, a, b); }
+
+// sums += factor * {a, b}. In assembly, since GCC would reorder an unrolled tile until its sums spill to memory.
+INLINE void multiply_add(Vec (&sums)[2], Vec factor, Vec a, Vec b) {
+#if defined(__AVX2__)
+    asm volatile("vfmadd231ps %3, %2, %0\nvfmadd231ps %4, %2, %1"
+                 : "+&v"(sums[0]), "+&v"(sums[1])
+                 : "v"(factor), "v"(a), "v"(b));
+#elif defined(__aarch64__)
+    asm volatile("fmla %0.4s, %3.4s, %2.4s\nfmla %1.4s, %4.4s, %2.4s"
+                 : "+&w"(sums[0]), "+&w"(sums[1])
+                 : "w"(factor), "w"(a), "w"(b));
+#else
+    sums[0] += factor * a, sums[1] += factor * b;
+#endif
+}
 
 INLINE Vec load(const void* from) {
     Vec v;
@@ -62,7 +80,7 @@ INLINE float sum_lanes(Vec v) {
 
 // 2^n e^r with |r| <= ln(2) / 2, by Taylor's series. Exactly 0 where the result would be subnormal.
 INLINE Vec exponential(Vec x) {
-    Mask vanishes = x < splat(-87.0f), overflows = x > splat(88.37f);
+    Mask vanishes = x<splat(-87.0f), overflows = x> splat(88.37f);
     const float rounder = 12582912.0f;  // 1.5 * 2^23: adding it leaves the nearest integer in the low bits
     Vec shifted = x * 1.44269504f + rounder;
     Vec n = shifted - rounder;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <vector>
 
 #include "simd.h"
 
@@ -36,4 +37,12 @@ static void each_row(Int rows, Int width, Body body) {
     parallel_for(tasks, true, [&](Int task) {
         for (Int row = task * rows / tasks; row < (task + 1) * rows / tasks; row++) body(row);
     });
+}
+
+// This thread's memory for one `Use`. It only grows, so a step allocates nothing.
+template <class T, class Use>
+static T* scratch(Int count) {
+    static thread_local std::vector<T> memory;
+    if (Int(memory.size()) < count) memory.resize(count);
+    return memory.data();
 }
