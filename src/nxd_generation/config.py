@@ -76,6 +76,7 @@ class NxDNeuronConfig:
     quantization: str | None = None
     target: str | None = None
     on_device_sampling: bool = False
+    async_mode: bool = False
     max_topk: int = 256
     speculation_length: int = 0
     assistant_early_exit: int | None = None
@@ -127,6 +128,10 @@ class NxDNeuronConfig:
             check_integer("assistant_early_exit", self.assistant_early_exit, 1)
             if not self.speculation_length:
                 raise ValueError("`assistant_early_exit` needs a `speculation_length` too, such as 5.")
+        if self.async_mode and not self.on_device_sampling:
+            raise ValueError(
+                "`async_mode` needs `on_device_sampling=True`: a step starts before the host sees a token."
+            )
         if self.prefill_chunk_size and self.prefill_buckets is not None:
             raise ValueError(
                 "Set `prefill_chunk_size` or `prefill_buckets`, not both: the largest bucket is the chunk."

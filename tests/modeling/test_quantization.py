@@ -59,7 +59,7 @@ def test_plan_counts_half_the_bytes():
 
 @pytest.mark.xla
 def test_the_graphs_pass_check_and_run_on_xla_and_the_stand_in(machine):
-    extras = {"token_masks": True, "prompt_scoring": True} | INT8
+    extras = {"async_mode": True, "token_masks": True, "prompt_scoring": True} | INT8
     for shape, hlo in lowered("llama", tp_degree=2, torch_dtype="bfloat16", **extras).items():
         assert [str(finding) for finding in apply_rules(parse_hlo(hlo))] == [], shape.name
     assert_graphs_match_eager(tiny_model(), "xla", **extras)

@@ -45,7 +45,10 @@ class Backend(ABC):
 
     @abstractmethod
     def run(self, shape: GraphShape, inputs: Sequence[Tensor]) -> Sequence[Any]:
-        """Call one graph. Its outputs stay on the device, and last until the next call."""
+        """Call one graph. Its outputs stay on the device, and last until the next call.
+
+        With `async_mode` a decode graph's outlast it, and the call may return before they are computed.
+        """
 
     @abstractmethod
     def fetch(self, output: Any, is_sharded: bool) -> Tensor:

@@ -16,6 +16,7 @@ CONFIG_FLAGS: dict[str, dict[str, Any]] = {
     "torch_dtype": {"help": "float32, bfloat16 or float16 (default: the checkpoint's)"},
     "quantization": {"choices": ("int8",), "help": "8-bit weights, which is lossy (default: none)"},
     "on_device_sampling": {"action": argparse.BooleanOptionalAction, "help": "sample inside the graph (default: yes)"},
+    "async_mode": {"action": argparse.BooleanOptionalAction, "help": "launch a step before reading the last one"},
     "speculation_length": {"type": int, "help": "tokens that a round verifies (default with a draft: 5)"},
     "assistant_early_exit": {"type": int, "metavar": "N", "help": "draft with the model's own first N layers"},
     "token_masks": {"action": argparse.BooleanOptionalAction, "help": "apply masks and logit_bias in the graph"},

@@ -7,6 +7,7 @@ from ..runners.base import Outcome, Row, Runner
 from ..sampling.params import SamplingParams
 from ..stats import Stats
 from .host_sampling import BatchProcessor, sample_on_host
+from .overlap import Overlap
 from .prefixes import Prefixes
 from .request import Request
 from .scheduler import Scheduler
@@ -34,6 +35,8 @@ class Engine:
         self.stats = stats or Stats()
         self._prefixes = Prefixes(runner, self.stats, keeps_prefixes)
         self._budget = self._allowance = prefill_budget
+        # A round's length is not known until it is read, so the next one cannot be laid out before that.
+        self._overlap = Overlap(runner, self.stats) if runner.runs_ahead and speculation is None else None
 
     @property
     def has_work(self) -> bool:
@@ -61,7 +64,7 @@ class Engine:
             self._prefill(requests)
             self.stats.prefill_seconds += time.perf_counter() - began
         elif requests := [request for request in self.scheduler.running if request.is_prefilled]:
-            self._record(requests, self._decode(requests))
+            requests = self._decode(requests)
             self._allowance = self._budget
             self.stats.decode_graph_seconds += self.stats.graph_seconds - in_graphs
             self.stats.decode_seconds += time.perf_counter() - began
@@ -100,15 +103,21 @@ class Engine:
         if request.is_prefilled and stop >= request.max_length:
             self.abort(request, "length")
 
-    def _decode(self, requests: list[Request]) -> list[Outcome]:
-        """Plain decoding is a round with no drafts."""
-        rows = [self._row(request, len(request.tokens) - 1) for request in requests]
-        if self.speculation:
-            self.speculation.draft(requests, rows)
-        outcomes = self._finish_on_host(requests, rows, self.runner.decode(rows, self.stats))
+    def _decode(self, requests: list[Request]) -> list[Request]:
+        """Plain decoding is a round with no drafts. Returns the requests that it served."""
+        if self._overlap:
+            needs_host = any(request.next_mask or self._wants_logits(request) for request in requests)
+            requests, rows, outcomes = self._overlap.decode(requests, self._row, may_run_ahead=not needs_host)
+        else:
+            rows = [self._row(request) for request in requests]
+            if self.speculation:
+                self.speculation.draft(requests, rows)
+            outcomes = self.runner.decode(rows, self.stats)
+        self._finish_on_host(requests, rows, outcomes)
         if self.speculation:
             self.speculation.learn(rows, outcomes, self.runner, self.stats)
-        return outcomes
+        self._record(requests, outcomes)
+        return requests
 
     def _finish_on_host(self, requests: list[Request], rows: list[Row], outcomes: list[Outcome]) -> list[Outcome]:
         pending = [each for each in zip(requests, rows, outcomes, strict=True) if not each[2].tokens]
@@ -117,11 +126,17 @@ class Engine:
             self.stats.host_sampled_steps += 1
         return outcomes
 
-    def _row(self, request: Request, start: int) -> Row:
+    def _wants_logits(self, request: Request) -> bool:
         on_host = request.keep_scores or request.keep_logits or self.batch_processor is not None
-        wants_logits = on_host or not self.runner.samples(request.params)
+        return on_host or not self.runner.samples(request.params)
+
+    def _row(self, request: Request, start: int | None = None) -> Row:
+        """By default, the row of a decode step."""
+        start = len(request.tokens) - 1 if start is None else start
         mask = request.next_mask(request.tokens) if request.next_mask else None
-        return Row(request.slot, request.tokens, start, request.params, wants_logits, mask, request.embeds)
+        return Row(
+            request.slot, request.tokens, start, request.params, self._wants_logits(request), mask, request.embeds
+        )
 
     def _record(self, requests: list[Request], outcomes: list[Outcome]) -> None:
         for request, outcome in zip(requests, outcomes, strict=True):

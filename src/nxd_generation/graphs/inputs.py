@@ -10,6 +10,8 @@ from ..ops import Placement, fill
 from ..sampling.params import SETTINGS_WIDTH, SamplingParams
 from .shapes import GraphShape
 
+UNREAD = -1  # with `async_mode`, a decode graph takes this for the token that its last call chose
+
 _IDLE = SamplingParams()
 
 

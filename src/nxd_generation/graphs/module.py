@@ -13,11 +13,11 @@ from ..modeling.decoder import Decoder
 from ..modeling.layers import frozen, stored_type
 from ..ops import Ops, Placement, at_least, fill
 from ..sampling.acceptance import is_offered
-from ..sampling.choose import Chooser, Drafts
+from ..sampling.choose import Chooser, Drafts, Result
 from ..sampling.params import Settings
 from .blueprint import Blueprint
 from .fused import Stepper, by_draft_model, by_early_exit, by_predictor, draft_in_graph
-from .inputs import place
+from .inputs import UNREAD, place
 from .shapes import GraphShape
 
 
@@ -112,6 +112,9 @@ class Graphs(nn.Module):
         last = at_least(counts - 1, 0) if shape.is_prefill else None
         if shape.kind == "draft_prefill":
             return self.draft(tokens, at, None if last is None else last[:, 0])[:1]
+        is_chained = self.config.async_mode and shape.kind == "decode"
+        if is_chained:
+            tokens = torch.where(tokens == UNREAD, self.history[: len(tokens)].gather(1, starts).long(), tokens)
         logits = self._run_target(tokens, at, last, embeds)
         if chooser is None or uniforms is None:
             return (logits,)
@@ -121,7 +124,10 @@ class Graphs(nn.Module):
         if shape.drafts:
             offered = torch.arange(1, shape.width, device=tokens.device) < counts
             drafts = Drafts(fill(tokens[:, 1:].float(), offered, -1)[..., None])
-        return logits, chooser.choose(logits, scores, uniforms[..., None], drafts)
+        result = chooser.choose(logits, scores, uniforms[..., None], drafts)
+        if is_chained:
+            self._remember(result[..., Result.TOKEN], at._replace(write_positions=at.write_positions + 1))
+        return logits, result
 
     def _copy_slot(self, tokens: Tensor, span: Tensor) -> tuple[Tensor, ...]:
         """The slot's next step feeds the last token again, so the hidden states need no copy."""

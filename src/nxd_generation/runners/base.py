@@ -2,7 +2,7 @@
 
 import bisect
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -38,6 +38,7 @@ class Row:
     min_confidence: float = 0.0  # a draft ends after a token less likely than this
     draft: Draft = field(default_factory=Draft)
     drafts_in_graph: bool = False  # then the runner fills in `draft`
+    is_ahead: bool = False  # `tokens` lacks the one to feed, which the call before this one is still choosing
 
 
 @dataclass(slots=True)
@@ -50,6 +51,9 @@ class Outcome:
     confidences: list[float] = field(default_factory=list)
     logits: Tensor | None = None  # (steps, vocabulary)
     scores: Tensor | None = None  # (vocabulary,), for the host to start from in place of the first logits
+
+
+Reader = Callable[[Sequence[Row]], list[Outcome]]  # waits for a call, and gives the outcomes of these of its rows
 
 
 def common_prefix(a: list[int], b: list[int]) -> int:
@@ -80,6 +84,7 @@ class Runner(ABC):
     embedding_size: int | None = None  # if a prompt may come as embeddings
     copies: bool = False  # one slot can be copied to another
     refills: bool = True  # a free slot can take a row while others are decoding
+    runs_ahead: bool = False  # a decode step can be launched before the last one is read
 
     @abstractmethod
     def samples(self, params: SamplingParams) -> bool:
@@ -98,6 +103,10 @@ class Runner(ABC):
     @abstractmethod
     def decode(self, rows: Sequence[Row], stats: Stats) -> list[Outcome]:
         """Each row has one token that its slot does not hold yet, and perhaps a draft to verify after it."""
+
+    def launch(self, rows: Sequence[Row], stats: Stats) -> Reader:
+        """Start `decode` without waiting for it. Only if it `runs_ahead`."""
+        raise NotImplementedError
 
     def extend(self, row: Row, stats: Stats) -> None:
         """Prefill a part of a prompt, after which nothing is chosen. Only if it `continues`."""

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from ..backends.base import Backend
-from ..graphs.inputs import GraphInputs
+from ..graphs.inputs import UNREAD, GraphInputs
 from ..graphs.shapes import GraphShape, GraphTable
 from ..sampling.choose import Result
 from ..sampling.constraints import pack_constraints
 from ..sampling.params import MIN_CONFIDENCE, SamplingParams
 from ..stats import Stats
-from .base import Draft, Outcome, Row, Runner, Scored
+from .base import Draft, Outcome, Reader, Row, Runner, Scored
 
 
 class GraphRunner(Runner):
@@ -25,7 +25,7 @@ class GraphRunner(Runner):
         self.vocab_size = backend.blueprint.checkpoint.config.vocab_size
         self.speculation_length = self.config.speculation_length
         self.embedding_size = backend.blueprint.checkpoint.config.hidden_size if self.config.inputs_embeds else None
-        self.copies = self.num_slots > 1
+        self.copies, self.runs_ahead = self.num_slots > 1, self.config.async_mode
         self.graphs_used: set[GraphShape] = set()
         self._table = GraphTable(backend.shapes)
         self._is_loaded = self._is_spoilt = False
@@ -104,6 +104,9 @@ class GraphRunner(Runner):
                 return outputs
 
     def decode(self, rows: Sequence[Row], stats: Stats) -> list[Outcome]:
+        return self.launch(rows, stats)(rows)
+
+    def launch(self, rows: Sequence[Row], stats: Stats) -> Reader:
         counts = [1 + len(row.draft.tokens) for row in rows]
         kind = "verify" if max(counts) > 1 else "decode"
         if any(row.drafts_in_graph for row in rows):
@@ -119,11 +122,15 @@ class GraphRunner(Runner):
             if kind == "fused" or not row.wants_logits:
                 chosen.append(row)
         # One assignment for all rows: numpy's cost is in the call.
-        fed = (row.tokens[-2:] if kind == "fused" else row.tokens[-1:] + row.draft.tokens for row in rows)
-        inputs.tokens[index] = [tokens + [0] * (width - len(tokens)) for tokens in fed]
+        if kind == "decode":
+            inputs.tokens[index, 0] = [UNREAD if row.is_ahead else row.tokens[-1] for row in rows]
+        else:
+            fed = (row.tokens[-2:] if kind == "fused" else row.tokens[-1:] + row.draft.tokens for row in rows)
+            inputs.tokens[index] = [tokens + [0] * (width - len(tokens)) for tokens in fed]
         inputs.spans[index] = [(row.slot, row.start, count) for row, count in zip(rows, counts, strict=True)]
         _set_sampling(inputs, [row.slot for row in chosen], chosen, shape)
-        return self._read(self._call(shape, inputs, stats), rows, slots, stats, is_fused=kind == "fused")
+        outputs = self._call(shape, inputs, stats)
+        return lambda wanted: self._read(outputs, wanted, [row.slot for row in wanted], stats, is_fused=kind == "fused")
 
     def _call(self, shape: GraphShape, inputs: GraphInputs, stats: Stats) -> Sequence[Any]:
         tensors = inputs.tensors(self.backend.blueprint.has_sampler)
@@ -139,7 +146,11 @@ class GraphRunner(Runner):
 
     def _fetch(self, output: Any, stats: Stats, is_sharded: bool = False) -> Tensor:
         began = time.perf_counter()
-        tensor = self.backend.fetch(output, is_sharded)
+        try:
+            tensor = self.backend.fetch(output, is_sharded)
+        except RuntimeError:  # a device reports a failed call when it is waited for
+            self._is_spoilt = True
+            raise
         stats.graph_seconds += time.perf_counter() - began  # a device may only now finish the call
         stats.bytes_to_host += tensor.nbytes
         return tensor[..., : self.vocab_size] if is_sharded else tensor
@@ -185,7 +196,7 @@ def _set_sampling(inputs: GraphInputs, indices: list[int], rows: Sequence[Row], 
     drafts, sampled, uniforms = shape.drafts, [], []
     purposes = [f"draft {step}" for step in range(drafts if shape.kind == "fused" else 0)]
     for index, row in zip(indices, rows, strict=True):
-        params, position = row.params, len(row.tokens)
+        params, position = row.params, len(row.tokens) + row.is_ahead
         inputs.settings[index] = params.packed
         if row.min_confidence:
             inputs.settings[index, MIN_CONFIDENCE] = row.min_confidence

@@ -183,3 +183,22 @@ def test_an_sdk_that_does_not_import_gets_the_likely_cures(machine, checkpoint, 
     monkeypatch.setitem(sys.modules, "neuronx_distributed", None)
     with pytest.raises(ImportError, match="did not import.*aws-neuronx-runtime-lib"):
         export(checkpoint)
+
+
+def test_async_mode_launches_decode_steps_and_waits_before_any_other_call(machine, monkeypatch):
+    machine.install_sdk().plug_in()
+    model = compile_model(tiny_model(), "neuron", async_mode=True, **SMALL)
+    sdk, log = sys.modules["neuronx_distributed.model"], []
+
+    def forward(self, *args, call=sdk.NxDModel.forward, **kwargs):
+        log.append(kwargs["forward_mode"])
+        return call(self, *args, **kwargs)
+
+    run(model, PROMPTS[1:], max_new_tokens=1)
+    monkeypatch.setattr(sdk.NxDModel, "forward", forward)
+    monkeypatch.setattr(
+        sdk.DeviceTensor, "cpu", lambda self, call=sdk.DeviceTensor.cpu: log.append("cpu") or call(self)
+    )
+    assert answers(model, PROMPTS[1:], max_new_tokens=8, eos_token_id=EXPECTED[1][1]) == [EXPECTED[1][:2]]
+    run(model, PROMPTS[1:], max_new_tokens=1)
+    assert log == ["ranked", "cpu", "async", "async", "cpu", "cpu", "ranked", "cpu"]

@@ -42,6 +42,13 @@ def test_generate_equals_transformers_and_the_seeded_cpu(neuron, family, degree,
         assert ours.answers == expected.answers and ours.logprobs.allclose(expected.logprobs, atol=1e-3)
 
 
+def test_async_mode_gives_the_same_tokens(neuron):
+    model = compile_model(tiny_model(), "neuron", tp_degree=2, async_mode=True, **SHAPES | {"cache_buckets": None})
+    for options in ({"eos_token_id": list(range(3, 300, 9))}, {"do_sample": True, "top_k": 0, "top_p": 0.999}):
+        options |= {"seed": 1, "max_new_tokens": 12}
+        assert answers(model, PROMPTS, **options) == answers(compiled(), PROMPTS, **options)
+
+
 def test_bfloat16_stays_close(neuron):
     model = compile_model(tiny_model(), "neuron", tp_degree=2, torch_dtype="bfloat16", **SHAPES)
     ours, expected = (

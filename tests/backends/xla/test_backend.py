@@ -16,7 +16,7 @@ def test_every_graph_matches_eager_in_neurons_tracing_mode(family, fields):
 
 
 def test_the_cache_stays_on_the_device_and_nothing_compiles_or_falls_back():
-    model, prompts = compile_model(tiny_model(), "xla", **SHAPES), make_prompts(1, 9, 20)
+    model, prompts = compile_model(tiny_model(), "xla", async_mode=True, **SHAPES), make_prompts(1, 9, 20)
     from torch_xla.debug import metrics
 
     metrics.clear_all()

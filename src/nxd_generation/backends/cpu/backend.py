@@ -64,4 +64,8 @@ class CpuBackend(EagerBackend):
         return fuse(drop_unused(tracer.nodes, described), described), inputs, described
 
     def run(self, shape: GraphShape, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        return super().run(shape, inputs) if self._kernels is None else self._programs[shape](inputs)
+        if self._kernels is None:
+            return super().run(shape, inputs)
+        outputs = self._programs[shape](inputs)
+        # The next call reuses the arena.
+        return [each.clone() for each in outputs] if self.config.async_mode and shape.kind == "decode" else outputs

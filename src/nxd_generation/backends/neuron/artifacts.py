@@ -30,6 +30,7 @@ _SHAPING_FIELDS = (
     "torch_dtype",
     "max_topk",
     "on_device_sampling",
+    "async_mode",
     "assistant_early_exit",
     "token_masks",
     "quantization",

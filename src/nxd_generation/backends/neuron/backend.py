@@ -1,5 +1,6 @@
 """Compiles for a target, on any host, and drives all its cores from one process."""
 
+import contextlib
 import os
 import shutil
 import tempfile
@@ -29,6 +30,7 @@ from .tracing import compile_graphs, compiler_flags
 class NeuronBackend(Backend):
     name = "neuron"
     target: str
+    _unfinished: Sequence[Tensor] = ()  # each rank's result of the last asynchronous call
 
     def __init__(self, blueprint: Blueprint) -> None:
         versions = sdk_versions()
@@ -144,14 +146,26 @@ class NeuronBackend(Backend):
 
     def run(self, shape: GraphShape, inputs: Sequence[Tensor]) -> Sequence[Sequence[Tensor]]:
         # The default mode would copy every output to the host, logits included.
-        degree = self.config.tp_degree
-        outputs = self._model(*([tensor] * degree for tensor in inputs), model_name=shape.name, forward_mode="ranked")
-        return list(zip(*outputs[:degree], strict=True)) if self._ranks_first else outputs
+        degree, mode = self.config.tp_degree, "async" if self.config.async_mode and shape.kind == "decode" else "ranked"
+        if mode != "async":
+            self._wait()
+        outputs = self._model(*([tensor] * degree for tensor in inputs), model_name=shape.name, forward_mode=mode)
+        outputs = list(zip(*outputs[:degree], strict=True)) if self._ranks_first else outputs
+        self._unfinished = outputs[1] if mode == "async" else ()
+        return outputs
+
+    def _wait(self) -> None:
+        """The SDK does not say how its other calls are ordered after an asynchronous one."""
+        unfinished, self._unfinished = self._unfinished, ()
+        for shard in unfinished:
+            shard.cpu()
 
     def fetch(self, output: Sequence[Tensor], is_sharded: bool) -> Tensor:
         return torch.cat([shard.cpu() for shard in (output if is_sharded else output[:1])], -1)
 
     def clear_state(self) -> None:
+        with contextlib.suppress(RuntimeError):  # a call launched after a failed one may fail too
+            self._wait()
         degree = self.config.tp_degree
         for name, buffer in Graphs(self.blueprint, Ops(degree), self.dtype).named_buffers():
             zeros = torch.zeros(buffer.shape, dtype=buffer.dtype)
