@@ -1,13 +1,23 @@
+import functools
+import tracemalloc
+from unittest import mock
+
 import pytest
 
 from nxd_generation.engine.engine import Engine
 from nxd_generation.engine.request import Request
 from nxd_generation.sampling.params import SamplingParams
-from tests.tiny import compiled, make_prompts, reference, tiny_model
+from tests.tiny import build_model, compile_model, compiled, make_prompts, reference, run, tiny_model, tiny_tokenizer
 
 
 def request(prompt, new_tokens):
     return Request(list(prompt), SamplingParams(prompt_length=len(prompt)), len(prompt) + new_tokens)
+
+
+@functools.cache
+def long_model():
+    source = build_model(max_position_embeddings=4096)
+    return compile_model(source, "cpu", batch_size=1, sequence_length=4096, prefill_buckets=[256], speculation_length=3)
 
 
 def finish(engine):
@@ -58,3 +68,33 @@ def test_an_aborted_request_frees_the_lowest_slot_for_the_next():
     assert (requests[4].slot, requests[3].num_generated, requests[0].finish_reason) == (0, 0, "stop")
     assert_equals_solo_run(requests[1], 10)
     assert_equals_solo_run(requests[4], 10)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"do_sample": True, "repetition_penalty": 1.2},
+        {"stop_strings": "abcabc"},
+        {"prompt_lookup_num_tokens": 2},
+    ],
+)
+def test_a_step_copies_nothing_that_grows_with_the_context(options):
+    model = long_model()
+
+    def bytes_a_step(length):
+        peaks = []
+
+        def note(self, step=Engine.step):
+            tracemalloc.start()
+            try:
+                return step(self)
+            finally:
+                peaks.append(tracemalloc.get_traced_memory()[1])
+                tracemalloc.stop()
+
+        with mock.patch.object(Engine, "step", note):
+            run(model, make_prompts(length), max_new_tokens=12, tokenizer=tiny_tokenizer(), **options)
+        return min(peaks[1:-2])
+
+    assert bytes_a_step(4000) < bytes_a_step(200) + 4000  # a copy of the tokens would add 8 bytes for each

@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +13,7 @@ from ..graphs.inputs import UNREAD, GraphInputs
 from ..graphs.shapes import GraphShape, GraphTable
 from ..sampling.choose import Result
 from ..sampling.constraints import pack_constraints
-from ..sampling.params import MIN_CONFIDENCE, SamplingParams
+from ..sampling.params import MIN_CONFIDENCE, SETTINGS_WIDTH, SamplingParams
 from ..stats import Stats
 from .base import Draft, Outcome, Reader, Row, Runner, Scored
 
@@ -195,20 +196,21 @@ def _as_index(rows: list[int]) -> slice | list[int]:
 def _set_sampling(inputs: GraphInputs, indices: list[int], rows: Sequence[Row], shape: GraphShape) -> None:
     drafts, sampled, uniforms = shape.drafts, [], []
     purposes = [f"draft {step}" for step in range(drafts if shape.kind == "fused" else 0)]
+    settings = np.frombuffer(b"".join([row.params.packed_bytes for row in rows]), np.float32)
+    inputs.settings[_as_index(indices)] = settings.reshape(-1, SETTINGS_WIDTH)
     for index, row in zip(indices, rows, strict=True):
         params, position = row.params, len(row.tokens) + row.is_ahead
-        inputs.settings[index] = params.packed
         if row.min_confidence:
             inputs.settings[index, MIN_CONFIDENCE] = row.min_confidence
         if (params.logit_bias or params.is_masked) and not row.wants_logits:
             pack_constraints(inputs.constraints[index], params.logit_bias, row.mask)
         if params.is_sampled:
             sampled.append(index)
-            uniforms.append(params.uniforms(position, drafts))
+            uniforms += params.uniforms(position, drafts)
             for purpose in purposes:
-                uniforms[-1].append(params.uniform(position, purpose))
+                uniforms.append(params.uniform(position, purpose))
     if sampled:
-        inputs.uniforms[_as_index(sampled)] = uniforms
+        inputs.uniforms[_as_index(sampled)] = np.array(uniforms).reshape(len(sampled), -1)
 
 
 def _parse(steps: list[list[float]], row: Row, is_fused: bool) -> Outcome:

@@ -120,6 +120,11 @@ class SamplingParams:
             [*(0 if name == "min_confidence" else getattr(self, name) for name in _SCALARS), *banned], dtype=np.float32
         )
 
+    @cached_property
+    def packed_bytes(self) -> bytes:
+        """A batch's rows join much faster in this form."""
+        return self.packed.tobytes()
+
     def uniform(self, position: int, purpose: str = "draw") -> float:
         """A float32 in [0, 1) that depends on nothing but the seed, the sample and the arguments."""
         key = f"{self.seed} {self.sample_index} {position} {purpose}".encode()

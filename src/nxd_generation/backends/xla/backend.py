@@ -23,6 +23,8 @@ class _Executable(NamedTuple):
 
 class XlaBackend(Backend):
     name = "xla"
+    _unread: Tensor | None = None  # with `async_mode`, the last decode step's result
+    _copied: tuple[Tensor, Tensor] | None = None  # the one before it, on the device and on the host
 
     def __init__(self, blueprint: Blueprint) -> None:
         if blueprint.config.tp_degree > 1:
@@ -64,13 +66,20 @@ class XlaBackend(Backend):
             variables: dict[Any, Tensor] = {i: tensor.to(self._device) for i, tensor in enumerate(inputs)}
             variables |= self._state
             tensors = [argument if isinstance(argument, Tensor) else variables[argument] for argument in arguments]
+            # torch-xla's copy to the host waits for every call under way, so it has to come before the next one.
+            unread, self._unread = self._unread, None
+            self._copied = None if unread is None else (unread, unread.cpu())
             results = XLAC._run_cached_graph(key, tensors)
+        self._unread = results[1] if self.blueprint.is_chained(shape) else None
         self._state.update(zip(updates, results[-len(updates) :], strict=True))
         return results[: -len(updates)]
 
     def fetch(self, output: Tensor, is_sharded: bool) -> Tensor:
-        return output.cpu()
+        if output is self._unread:
+            self._unread = None
+        return self._copied[1] if self._copied and output is self._copied[0] else output.cpu()
 
     def clear_state(self) -> None:
+        self._unread = None
         # New tensors: an interrupted call has given the old ones away.
         self._state = {name: torch.zeros(x.shape, dtype=x.dtype).to(self._device) for name, x in self._state.items()}
