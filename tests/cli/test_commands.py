@@ -91,6 +91,14 @@ def test_help_does_not_import_torch():
     assert done.returncode == 0 and "export" in done.stdout and "torch" not in done.stderr
 
 
+def test_a_separate_draft_in_generate_and_bench(command, checkpoint):
+    flags = ("--assistant_model", checkpoint, "--assistant_confidence_threshold", 0, *EAGER)
+    _, out, err = command("generate", checkpoint, "-p", "hi", "--max_new_tokens", 11, *flags)
+    assert out == continuation("u:hi;a:", 11) + "\n" and "8 of 8 drafts accepted" in err
+    report = json.loads(command("bench", checkpoint, "--new_tokens", 6, "--runs", 1, "--json", *flags)[1])
+    assert (report["tokens_a_round"], report["acceptance"]) == (5, 1)
+
+
 def test_a_fused_draft_from_export_to_generate_and_bench(command, checkpoint, tmp_path):
     assert command("export", checkpoint, tmp_path, "--draft_model", checkpoint, *EAGER)[0] == 0
     flags = ("--assistant_confidence_threshold", 0, *EAGER)

@@ -17,7 +17,6 @@ from tqdm.auto import tqdm
 from ..engine.engine import Engine
 from ..engine.request import Request
 from ..generation.assistants import Assistant
-from ..generation.options import resolve_options
 from ..generation.requests import make_requests
 from ..stats import Stats
 from .answering import DEFAULT_NEW_TOKENS, Answerer
@@ -72,10 +71,8 @@ def _encode(answerer: Answerer, entry: Entry) -> list[int]:
 def _answers(answerer: Answerer, prompts: list[list[int]]) -> Iterator[Request]:
     """In order, each as soon as it and those before it are finished."""
     model, tokenizer, given = answerer.model, answerer.tokenizer, dict(answerer.options)
-    runner, (draft, own) = model._runner, (given.pop(name, None) for name in ("assistant_model", "assistant_tokenizer"))
-    assistant = Assistant(model, draft, None, tokenizer, own)
-    given = {"max_new_tokens": DEFAULT_NEW_TOKENS, "num_return_sequences": 1} | given
-    options, stats = resolve_options(model.generation_config, None, given, assistant.exists), Stats()
+    runner, assistant, stats = model._runner, Assistant.taken_from(given, model, tokenizer), Stats()
+    options = assistant.resolve({"max_new_tokens": DEFAULT_NEW_TOKENS, "num_return_sequences": 1} | given)
     engine = Engine(runner, None, assistant.for_any_requests(runner, options, stats), stats)
     unsent, unwritten = deque(prompts), deque[Request]()
     while unsent or unwritten:

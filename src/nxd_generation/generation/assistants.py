@@ -2,7 +2,7 @@
 
 import inspect
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from transformers import PreTrainedModel
@@ -22,7 +22,7 @@ from ..sampling.params import SamplingParams
 from ..spelling import spelling_of
 from ..stats import Stats
 from .draft_models import model_drafter, translating_drafter
-from .options import DEFAULT_CONFIDENCE, Options
+from .options import DEFAULT_CONFIDENCE, Options, resolve_options
 from .sources import have_same_tokens, tokenizer_of
 
 # The `heuristic` schedule's memory, by target, draft and the length that was asked for.
@@ -38,6 +38,7 @@ class Assistant:
         if model is not None and target._is_fused_draft(model):
             model = None
         self.target, self.model, self.drafter = target, model, drafter
+        self._has_own_tokenizer = own_tokenizer is not None
         self._check_model()
         if drafter is not None and (model is not None or target._has_fused_draft):
             raise ValueError("`drafter` and a draft model are two drafters. Leave out one of them.")
@@ -50,6 +51,16 @@ class Assistant:
                 f"got {type(drafter).__name__}. A model goes in `assistant_model`."
             )
         self.tokenizers = self._differing_tokenizers(tokenizer, own_tokenizer)
+
+    @classmethod
+    def taken_from(cls, options: dict[str, Any], target: Any, tokenizer: Any) -> "Assistant":
+        """Removes the draft and its tokenizer from generate()'s `options`, which leaves the settings."""
+        draft, own_tokenizer = options.pop("assistant_model", None), options.pop("assistant_tokenizer", None)
+        return cls(target, draft, None, tokenizer, own_tokenizer)
+
+    def resolve(self, given: Mapping[str, Any], warns: bool = True) -> Options:
+        defaults = self.target.generation_config
+        return resolve_options(defaults, None, given, self.exists, translates=self._has_own_tokenizer, warns=warns)
 
     def _check_model(self) -> None:
         model = self.model
@@ -129,8 +140,7 @@ class Assistant:
         if is_gated and not (drafter._has_confidence or lookup):
             raise ValueError("`assistant_confidence_threshold` needs the draft's logits, and it returns only tokens.")
 
-        # Seeded tokens depend on where rounds end, so nothing may adapt.
-        adapts = not (options.is_sampled and options.seed is not None)
+        adapts = not options.must_repeat
         schedule = options.num_assistant_tokens_schedule if adapts else "constant"
         limit = runner.speculation_length - 1
         length = DraftLength(lookup or options.num_assistant_tokens or limit, limit, schedule.startswith("heuristic"))

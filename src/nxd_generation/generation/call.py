@@ -153,7 +153,7 @@ def _check_runnable(runner: Runner, requests: Sequence[Request], options: Option
         "logits_processor": lockstep.processors,
         "output_scores": options.output_scores,
         "output_logits": options.output_logits,
-        "seed": options.seed is not None and options.is_sampled,
+        "seed": options.must_repeat,
     }
     names = [name for name, is_used in beyond.items() if is_used]
     names += dict.fromkeys(name for request in requests for name in runner.beyond_device(request.params))

@@ -97,6 +97,11 @@ class Options:
         return self.do_sample and self.temperature > 0
 
     @property
+    def must_repeat(self) -> bool:
+        """Seeded tokens depend on where rounds end, so drafts may not adapt."""
+        return self.is_sampled and self.seed is not None
+
+    @property
     def returns_dict(self) -> bool:
         return self.return_dict_in_generate or self.output_logprobs or self.output_confidences
 

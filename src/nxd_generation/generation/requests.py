@@ -70,6 +70,7 @@ def make_requests(
                     keep_logits=options.returns_dict and options.output_logits,
                     watch=None if threshold is None else ConfidenceWatch(options.window_size, threshold),
                     reuses_prefix=options.num_return_sequences > 1,
+                    must_repeat=options.must_repeat,
                 )
             )
     return requests

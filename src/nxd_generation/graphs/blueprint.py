@@ -9,7 +9,7 @@ import torch
 
 from ..config import NxDNeuronConfig, dtype_name
 from ..messages import logger
-from ..modeling.checkpoint import Checkpoint, KeptOpen
+from ..modeling.checkpoint import Checkpoint
 from ..modeling.decoder import Decoder
 from ..modeling.families import check_architecture, check_model, is_predictor
 from ..modeling.predictor import Predictor, check_predictor
@@ -94,10 +94,6 @@ class Blueprint:
     def plan_graphs(self, defaults: Callable[[NxDNeuronConfig], Buckets] = few_buckets) -> list[GraphShape]:
         has_draft_cache = self.draft is not None and not self.predicts
         return plan_graphs(self.config, defaults(self.config), self.is_fused, has_draft_cache)
-
-    def kept_open(self) -> "Blueprint":
-        target, *draft = map(KeptOpen, self.checkpoints.values())
-        return Blueprint(target, self.config, *draft)
 
     def _contents(self) -> Iterator[tuple[Checkpoint, Decoder, list[Source]]]:
         """Every tensor that each decoder takes from its checkpoint, whole."""

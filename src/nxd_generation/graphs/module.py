@@ -1,6 +1,6 @@
 """The one module that owns a model's weights and state. Each graph is a trace of its `forward`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..modeling.attention import cache_length
+from ..modeling.checkpoint import Checkpoint
 from ..modeling.decoder import Decoder
 from ..modeling.layers import frozen, stored_type
 from ..ops import Ops, Placement, at_least, fill
@@ -48,15 +49,15 @@ class Graphs(nn.Module):
             size = (self.config.batch_size, cache_length(self.config.sequence_length))
             self.register_buffer("history", torch.empty(size, dtype=torch.int32, device="meta"))
 
-    def sources(self, blueprint: Blueprint) -> Iterator[tuple[nn.Module, str, Callable[[], Tensor]]]:
+    def sources(self, checkpoints: Mapping[str, Checkpoint]) -> Iterator[tuple[nn.Module, str, Callable[[], Tensor]]]:
         """Each parameter that a checkpoint fills: its module, its name there, and how to read this rank's part."""
-        for decoder, checkpoint in blueprint.checkpoints.items():
+        for decoder, checkpoint in checkpoints.items():
             for module, name, source in getattr(self, decoder).sources():
                 yield module, name, partial(source.read, checkpoint)
 
-    def read_weights(self, blueprint: Blueprint) -> Iterator[tuple[nn.Module, str, Tensor]]:
+    def read_weights(self, checkpoints: Mapping[str, Checkpoint]) -> Iterator[tuple[nn.Module, str, Tensor]]:
         """The same with each part read, and rounded to `torch_dtype`."""
-        for module, name, read in self.sources(blueprint):
+        for module, name, read in self.sources(checkpoints):
             weight = read()
             yield module, name, weight.to(stored_type(weight, self.config.torch_dtype))
 
@@ -70,7 +71,7 @@ class Graphs(nn.Module):
 
     def load(self, blueprint: Blueprint) -> "Graphs":
         """Take the weights, without a copy where their type allows, and start from zeroed state."""
-        for module, name, weight in self.read_weights(blueprint):
+        for module, name, weight in self.read_weights(blueprint.checkpoints):
             setattr(module, name, frozen(weight.to(stored_type(weight, self.target.dtype))))
         return self.zero_state()
 

@@ -109,9 +109,6 @@ class KeptOpen(View):
         super().__init__(checkpoint)
         self._read = functools.cache(checkpoint.read)
 
-    def holds(self, name: str) -> bool:
-        return True  # whatever it was given can read
-
     def read(self, name: str) -> Tensor:
         return self._read(name)
 

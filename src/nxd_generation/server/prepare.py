@@ -12,7 +12,7 @@ from ..compat import explicit_options
 from ..engine.request import Request
 from ..engine.speculation import Speculation
 from ..generation.assistants import Assistant
-from ..generation.options import SAMPLING_ONLY, Options, resolve_options
+from ..generation.options import SAMPLING_ONLY, Options
 from ..generation.requests import make_requests
 from ..stats import Stats
 from .errors import ApiError
@@ -30,10 +30,7 @@ class Preparer:
     def __init__(self, model: Any, options: Mapping[str, Any], settings: ServerSettings) -> None:
         self.model, self.runner, self.tokenizer, self.settings = model, model._runner, model.tokenizer, settings
         self.defaults = dict(options)
-        draft, self._own_tokenizer = (
-            self.defaults.pop(name, None) for name in ("assistant_model", "assistant_tokenizer")
-        )
-        self.assistant = Assistant(model, draft, None, self.tokenizer, self._own_tokenizer)
+        self.assistant = Assistant.taken_from(self.defaults, model, self.tokenizer)
         # transformers would fall back on a top-k of 50, which no client of this API expects.
         self.defaults.setdefault("top_k", explicit_options(model.generation_config).get("top_k", 0))
         self.base = self._resolve({})
@@ -49,9 +46,7 @@ class Preparer:
         return self.assistant.for_any_requests(self.runner, dataclasses.replace(self.base, do_sample=False), stats)
 
     def _resolve(self, given: Mapping[str, Any]) -> Options:
-        config = self.model.generation_config
-        with_draft = (self.assistant.exists, None, self._own_tokenizer is not None)
-        return resolve_options(config, None, {**self.defaults, **given}, *with_draft, warns=False)
+        return self.assistant.resolve({**self.defaults, **given}, warns=False)
 
     def requests(self, body: Body) -> list[Request]:
         """`n` for each prompt."""
@@ -118,10 +113,7 @@ class Preparer:
             min_new_tokens=options.min_new_tokens if body.min_tokens is None else body.min_tokens,
             stop_strings=None,
         )
-        requests = make_requests(torch.tensor([prompt]), [len(prompt)], options, runner, self.tokenizer, None)
-        for request in requests:
-            request.must_repeat = options.is_sampled and options.seed is not None
-        return requests
+        return make_requests(torch.tensor([prompt]), [len(prompt)], options, runner, self.tokenizer, None)
 
     def stops(self, body: Body) -> list[str]:
         own = self.base.stop_strings or []

@@ -18,7 +18,7 @@ def load_packed(graphs: Graphs, blueprint: Blueprint, panel: int) -> None:
     matrices = [module.weight for module in graphs.modules() if isinstance(module, Matrix)]
     total = sum(packed_shape(matrix.shape, panel).numel() for matrix in matrices)
     free = _allocate(total, stored_type(matrices[0], dtype))
-    for module, name, weight in graphs.read_weights(blueprint):
+    for module, name, weight in graphs.read_weights(blueprint.checkpoints):
         if isinstance(module, Matrix) and name == "weight":
             shape = packed_shape(weight.shape, panel)
             setattr(module, name, frozen(pack(weight, free[: shape.numel()].view(shape))))

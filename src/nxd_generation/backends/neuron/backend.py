@@ -15,6 +15,7 @@ from ...graphs.blueprint import Blueprint
 from ...graphs.module import Graphs
 from ...graphs.shapes import GraphShape
 from ...messages import logger
+from ...modeling.checkpoint import KeptOpen
 from ...modeling.layers import frozen
 from ...ops import Ops
 from ...planning import host
@@ -175,11 +176,11 @@ class NeuronBackend(Backend):
 
 def shard_weights(blueprint: Blueprint) -> list[dict[str, Tensor]]:
     """Each rank's weights by module path. Together they are at most one copy: most stay views of the mapped files."""
-    config, blueprint = blueprint.config, blueprint.kept_open()
-    shards = []
+    config, shards = blueprint.config, []
+    checkpoints = {name: KeptOpen(checkpoint) for name, checkpoint in blueprint.checkpoints.items()}
     for rank in range(config.tp_degree):
         graphs = Graphs(blueprint, Ops(config.tp_degree), config.torch_dtype, rank)
-        for module, name, weight in graphs.read_weights(blueprint):
+        for module, name, weight in graphs.read_weights(checkpoints):
             setattr(module, name, frozen(weight.contiguous()))
         shards.append({name: parameter.data for name, parameter in graphs.named_parameters()})
     return shards

@@ -94,7 +94,7 @@ def compile_graphs(
     with nxd.NxDParallelState(world_size=degree, tensor_model_parallel_size=degree, lnc_size=lnc), torch.no_grad():
         graphs = TracedGraphs(blueprint, NeuronOps(degree), config.torch_dtype)
         graphs.min_outputs = min_outputs
-        for module, name, _ in graphs.sources(blueprint):
+        for module, name, _ in graphs.sources(blueprint.checkpoints):
             weight = getattr(module, name)
             setattr(module, name, frozen(torch.zeros(weight.shape, dtype=stored_type(weight, config.torch_dtype))))
         builder = nxd.ModelBuilder(graphs.zero_state())
