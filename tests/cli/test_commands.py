@@ -55,7 +55,8 @@ def test_bench_reports_both_sides(command, checkpoint):
     report = json.loads(command(*arguments, "--json")[1])
     assert list(report["tokens_per_second"]) == ["nxd_generation", "transformers float32"]
     assert report["memory"]["weights_mib"] * 2**20 == sum(p.nbytes for p in tiny_model().parameters()) + 4 * 4
-    assert "ratio" in command(*arguments)[1]
+    table = command(*arguments, "--quantization", "int8", "--async_mode")[1]
+    assert "ratio" in table and "quantization=int8, async_mode=True" in table
 
 
 @pytest.mark.parametrize(

@@ -98,6 +98,17 @@ def test_nan_is_reported_and_the_next_call_works(options):
     assert answers(model, PROMPTS[1:2], max_new_tokens=3) == [expected[0][:3]]
 
 
+@pytest.mark.parametrize("rows", [1, 2])
+def test_nan_in_a_wasted_step_does_not_reach_the_next_call(rows):
+    source, prompts = build_model(tie_word_embeddings=False), PROMPTS[1 : 1 + rows]
+    eos = reference(source, prompts, max_new_tokens=4)[0][-1]
+    with torch.no_grad():
+        source.get_input_embeddings().weight[eos] = torch.nan
+    model, options = compile_model(source, "eager", async_mode=True), {"max_new_tokens": 8, "eos_token_id": eos}
+    for each in (prompts, PROMPTS[:1]):
+        assert answers(model, each, **options) == reference(source, each, **options)
+
+
 def test_it_needs_the_sampler():
     with pytest.raises(ValueError, match="`async_mode` needs `on_device_sampling=True`"):
         NxDNeuronConfig(async_mode=True)

@@ -94,11 +94,14 @@ def run(args: Namespace) -> None:
         "backend": model.backend,
         "threads": torch.get_num_threads(),
         "batch_size": model.neuron_config.batch_size,
+        "quantization": model.neuron_config.quantization,
+        "async_mode": model.neuron_config.async_mode,
         "new_tokens": args.new_tokens,
         **figures,
         "memory": memory,
     }
     lines = special.table(report) if special else _table(report)
+    lines[0] += "".join(f", {name}={report[name]}" for name in ("quantization", "async_mode") if report[name])
     print(json.dumps(report, indent=2) if args.json else "\n".join([*lines, _MEMORY_LINE.format(**memory)]))
 
 

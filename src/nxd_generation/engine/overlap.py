@@ -28,6 +28,8 @@ class Overlap:
         """One step's results. A request that was not ready when the step was launched joins the next."""
         call, self._launched = self._launched, None
         if call is None or not any(request in call.rows for request in ready):
+            if call:
+                call.read([])
             call = self._launch({request: make_row(request) for request in ready})
 
         following = {}

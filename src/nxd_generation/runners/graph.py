@@ -1,5 +1,6 @@
 """Runs rows on our own graphs: picks the bucket, fills the inputs and reads the result."""
 
+import contextlib
 import time
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -29,7 +30,8 @@ class GraphRunner(Runner):
         self.copies, self.runs_ahead = self.num_slots > 1, self.config.async_mode
         self.graphs_used: set[GraphShape] = set()
         self._table = GraphTable(backend.shapes)
-        self._is_loaded = self._is_spoilt = False
+        self._is_loaded = self._is_spoilt = self._holds_nan = False
+        self._unread: dict[int, tuple[Sequence[Any], list[int]]] = {}  # launched calls' outputs and slots
 
     def load(self) -> None:
         if not self._is_loaded:
@@ -38,10 +40,13 @@ class GraphRunner(Runner):
             with torch.inference_mode(False):
                 self.backend.load()
             self._is_loaded = True
-        if self._is_spoilt:
+        while self._unread:
+            with contextlib.suppress(RuntimeError):  # nobody needed that step
+                self._look_for_nan(*self._unread.popitem()[1], Stats())
+        if self._is_spoilt or self._holds_nan:
             with torch.inference_mode(False):
                 self.backend.clear_state()
-            self._is_spoilt = False
+            self._is_spoilt = self._holds_nan = False
 
     def samples(self, params: SamplingParams) -> bool:
         return self.config.on_device_sampling and params.fits_graph(self.config.max_topk, self.config.token_masks)
@@ -131,7 +136,21 @@ class GraphRunner(Runner):
         inputs.spans[index] = [(row.slot, row.start, count) for row, count in zip(rows, counts, strict=True)]
         _set_sampling(inputs, [row.slot for row in chosen], chosen, shape)
         outputs = self._call(shape, inputs, stats)
-        return lambda wanted: self._read(outputs, wanted, [row.slot for row in wanted], stats, is_fused=kind == "fused")
+        if self.backend.blueprint.is_chained(shape):
+            self._unread[id(outputs)] = outputs, slots
+
+        def read(wanted: Sequence[Row]) -> list[Outcome]:
+            self._unread.pop(id(outputs), None)
+            if len(wanted) < len(rows):
+                self._look_for_nan(outputs, slots, stats)
+            return self._read(outputs, wanted, [row.slot for row in wanted], stats, is_fused=kind == "fused")
+
+        return read
+
+    def _look_for_nan(self, outputs: Sequence[Any], slots: list[int], stats: Stats) -> None:
+        """A wasted step's NaN is no error, but no mask would hide it from the slot's next user."""
+        if self._fetch(outputs[1], stats)[slots, :, Result.OVERFLOW].any():
+            self._holds_nan |= bool(self._fetch(outputs[0], stats, is_sharded=True)[slots, :, 0].isnan().any())
 
     def _call(self, shape: GraphShape, inputs: GraphInputs, stats: Stats) -> Sequence[Any]:
         tensors = inputs.tensors(self.backend.blueprint.has_sampler)

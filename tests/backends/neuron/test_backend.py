@@ -201,4 +201,4 @@ def test_async_mode_launches_decode_steps_and_waits_before_any_other_call(machin
     )
     assert answers(model, PROMPTS[1:], max_new_tokens=8, eos_token_id=EXPECTED[1][1]) == [EXPECTED[1][:2]]
     run(model, PROMPTS[1:], max_new_tokens=1)
-    assert log == ["ranked", "cpu", "async", "async", "cpu", "cpu", "ranked", "cpu"]
+    assert log == ["ranked", "cpu", "async", "async", "cpu", "cpu", "cpu", "ranked", "cpu"]

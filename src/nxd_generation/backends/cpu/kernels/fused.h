@@ -12,7 +12,7 @@ struct Norm {
 
 static bool execute(const Norm& op) {
     each_row(op.rows, op.width, [&](Int row) {
-        const float* __restrict x = op.x + row * op.width, * __restrict weight = op.weight;
+        const float *__restrict x = op.x + row * op.width, *__restrict weight = op.weight;
         float* __restrict out = op.out + row * op.width;
         Vec squares = {};
         for (Int i = 0; i < op.width; i += LANES) {

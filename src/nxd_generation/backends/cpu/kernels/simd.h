@@ -80,7 +80,8 @@ INLINE float sum_lanes(Vec v) {
 
 // 2^n e^r with |r| <= ln(2) / 2, by Taylor's series. Exactly 0 where the result would be subnormal.
 INLINE Vec exponential(Vec x) {
-    Mask vanishes = x<splat(-87.0f), overflows = x> splat(88.37f);
+    const Mask vanishes = x < splat(-87.0f);
+    const Mask overflows = x > splat(88.37f);
     const float rounder = 12582912.0f;  // 1.5 * 2^23: adding it leaves the nearest integer in the low bits
     Vec shifted = x * 1.44269504f + rounder;
     Vec n = shifted - rounder;
