@@ -10,12 +10,23 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/environment.sh
 
+parallel=(-n auto --maxprocesses 4 --dist worksteal)
+
+install_xla() {
+    make_environment .venv-xla test,xla,optimum "transformers==4.57.*"
+}
+
+install_xla5() {
+    install_xla
+    layer_environment .venv-xla5 .venv-xla "transformers>=5,<6"
+}
+
 lane=${1:-quick}
 shift || true
 case $lane in
 quick)
     make_environment .venv test
-    .venv/bin/pytest -n auto --maxprocesses 4 "$@"
+    .venv/bin/pytest "${parallel[@]}" "$@"
     ;;
 lint)
     make_environment .venv test,lint
@@ -26,22 +37,28 @@ lint)
     ;;
 current)
     make_environment .venv test,ray,harness
-    .venv/bin/pytest -n auto --maxprocesses 4 -m "not xla and not neuron" "$@"
+    .venv/bin/pytest "${parallel[@]}" -m "not xla and not neuron" "$@"
     ;;
 xla)
-    make_environment .venv-xla test,xla,optimum "transformers==4.57.*"
+    install_xla
     # These hardly touch transformers, and the current lane has them.
     elsewhere=(tests/{backends/cpu/test_instructions.py,deepconf,engine,sampling/test_acceptance.py} tests/drafters/test_{greedy,lookup,schedule}.py)
-    .venv-xla/bin/pytest -n auto --maxprocesses 4 "${elsewhere[@]/#/--ignore=}" \
+    .venv-xla/bin/pytest "${parallel[@]}" "${elsewhere[@]/#/--ignore=}" \
         -m "(xla or not (slow or checkpoint)) and not (neuron or transformers5 or ray or harness)" "$@"
     ;;
 xla5)
-    make_environment .venv-xla test,xla,optimum "transformers==4.57.*"
-    layer_environment .venv-xla5 .venv-xla "transformers>=5,<6"
-    .venv-xla5/bin/python -m pytest -n auto --maxprocesses 4 -m "xla and transformers5" "$@"
+    install_xla5
+    .venv-xla5/bin/python -m pytest "${parallel[@]}" -m "xla and transformers5" "$@"
     ;;
 all)
-    for lane in lint current xla xla5; do scripts/test.sh $lane "$@"; done
+    # pip uses one core, so the two stacks install side by side.
+    install_xla5 &
+    installer=$!
+    trap wait EXIT
+    scripts/test.sh lint
+    make_environment .venv test,ray,harness
+    wait $installer
+    for lane in current xla xla5; do scripts/test.sh $lane "$@"; done
     ;;
 *)
     echo "Unknown lane '$lane': choose quick, lint, current, xla, xla5 or all." >&2

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -19,6 +20,10 @@ transformers.logging.set_verbosity_error()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.tiny", "tests.distributions")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all that torch and transformers have imported
 
 
 @pytest.fixture(autouse=True)

@@ -51,6 +51,10 @@ def generate(kind, degree, folder):
     if kind == "checkpoint":
         config = NeuronModelForCausalLM.get_neuron_config(SMOL, tensor_parallel_size=degree, **SHAPES)
         models = [NeuronModelForCausalLM.from_pretrained(SMOL, config, "cpu")]
+    elif kind == "brief":  # more ranks than cores make every collective slow
+        shapes = SHAPES | {"tp_degree": degree, "speculation_length": 3}
+        models = [compile_model(tiny_model(), "cpu", draft_model("partial"), **shapes)]
+        models.append(compile_model(tiny_model("gpt2"), **shapes))
     else:
         compile_model(tiny_model("qwen2"), tp_degree=degree, **SHAPES).save_pretrained(folder / f"saved{degree}")
         models = [NeuronModelForCausalLM.from_pretrained(folder / f"saved{degree}", backend="eager")]

@@ -35,7 +35,7 @@ def roughly(value):
     [
         pytest.param("tiny", 2, marks=pytest.mark.slow),
         pytest.param("families", 2, marks=pytest.mark.slow),
-        pytest.param("tiny", 4, marks=pytest.mark.slow),
+        pytest.param("brief", 4, marks=pytest.mark.slow),
         pytest.param("checkpoint", 2, marks=[pytest.mark.checkpoint, pytest.mark.slow]),
     ],
 )

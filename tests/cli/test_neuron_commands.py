@@ -89,6 +89,7 @@ def test_verify_passes_a_real_checkpoint_in_16_bit_arithmetic(command):
     assert command("verify", SMOL, "--backend", "eager", "--max_length", 24, "--new_tokens", 4)[0] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [(), ("--speculation_length", 3), ("--draft_model", "{model}")])
 def test_verify_uses_the_saved_back_end_runs_its_graphs_and_checks_the_sampler(
     command, checkpoint, tmp_path, monkeypatch, flags

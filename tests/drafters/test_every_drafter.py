@@ -39,6 +39,7 @@ def test_greedy_equals_plain_decoding_in_a_ragged_batch(name):
         assert case(name).acceptance < output.stats.accepted_tokens / output.stats.drafted_tokens < 1
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The prompt and its budget")
 @pytest.mark.parametrize("name", CASES)
 def test_stopping_is_exact(name):

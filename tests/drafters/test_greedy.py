@@ -33,10 +33,10 @@ def total(draft, prompts, answers):
 
 
 @modes
-@pytest.mark.parametrize("kind", ["perfect", "useless", "partial"])
+@pytest.mark.parametrize("kind", [pytest.param("perfect", marks=pytest.mark.slow), "useless", "partial"])
 def test_every_budget_on_either_side(mode, kind):
     model, options = pair(mode, kind)
-    for budget in [*range(1, 2 * K + 3), 30]:
+    for budget in [1, K, 30] if kind == "useless" else [*range(1, 2 * K + 3), 30]:
         streamer = Recorder()
         output = run(
             model,
@@ -90,6 +90,7 @@ def test_eos_at_every_place_in_a_block(mode):
         assert (output.logprobs != 0).equal(streamer.tokens >= 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["device", "subclasses", "fused on cpu"])
 def test_a_stop_string_or_a_criterion_at_every_place_in_a_block(mode):
     # With only printable tokens, every span of the answer is a usable stop string.

@@ -1,4 +1,5 @@
 import copy
+import functools
 
 import pytest
 import torch
@@ -143,6 +144,7 @@ def test_heads_of_different_widths(mode, wider):
     assert p_value(model, target, samples=200, steps=3, filters={"top_k": 4}, **options, **NO_GATE) > 1e-3
 
 
+@functools.cache
 def fuzzy_reference(target, draft, prompt, budget, threshold, divergence):
     """Greedy fuzzy decoding, straight from its definition."""
     tokens, streak = list(prompt), K - 1  # the first token is the target's own
@@ -172,7 +174,7 @@ def test_greedy_fuzzy_acceptance_follows_its_definition(mode, name, threshold, d
         for value in (threshold, 0, 1e9)
     )
     assert ours.answers == [
-        fuzzy_reference(tiny_model(), draft_model("partial"), p, 25, threshold, divergence) for p in PROMPTS
+        fuzzy_reference(tiny_model(), draft_model("partial"), tuple(p), 25, threshold, divergence) for p in PROMPTS
     ]
     assert lossless.answers == reference(tiny_model(), PROMPTS, max_new_tokens=25)
     assert ours.answers not in (lossless.answers, everything.answers) and counts(everything)[1] == counts(everything)[2]
