@@ -175,6 +175,7 @@ ENGINES = {
     "ours": Ours,
     "ours-int8": partial(Ours, quantization="int8"),
     "ours-draft": partial(Ours, drafts=True),
+    "ours-int8-draft": partial(Ours, drafts=True, draft_quantization="int8"),
     "llama.cpp-F16": LlamaCpp,
     "llama.cpp-Q8_0": partial(LlamaCpp, kind="Q8_0"),
     "ctranslate2-float32": CTranslate2,

@@ -74,6 +74,7 @@ class NxDNeuronConfig:
     tp_degree: int = 1
     torch_dtype: Any = torch.bfloat16
     quantization: str | None = None
+    draft_quantization: str | None = None
     target: str | None = None
     on_device_sampling: bool = False
     async_mode: bool = False
@@ -115,6 +116,7 @@ class NxDNeuronConfig:
         for name in (field.name for field in fields(self) if field.type is bool):
             check_choice(name, getattr(self, name), (True, False))
         check_choice("quantization", self.quantization, (None, "int8"))
+        check_choice("draft_quantization", self.draft_quantization, (None, "int8"))
         check_choice("padding_side", self.padding_side, ("left", "right"))
         check_choice("optimize_weight_layout", self.optimize_weight_layout, (None, True, False))
         if self.target is not None:

@@ -12,9 +12,9 @@ from nxd_generation.modeling.checkpoint import ConfigOnly
 from nxd_generation.planning.plan import make_plan
 from tests.backends.parity import SHAPES, assert_graphs_match_eager
 from tests.backends.xla.test_lowering import lowered
-from tests.drafts import NO_GATE, fuse
+from tests.drafts import NO_GATE, counts, draft_model, fuse
 from tests.modeling.test_families import PROMPTS, assert_same_logits
-from tests.tiny import LLAMA_8B, answers, compile_model, neuron_config, run, tiny_model
+from tests.tiny import LLAMA_8B, answers, compile_model, neuron_config, reference, run, tiny_model
 
 INT8 = {"quantization": "int8"}
 
@@ -35,6 +35,23 @@ def rounded(model):
 def test_it_equals_transformers_with_rounded_weights(family, backend):
     ours = compile_model(tiny_model(family), backend, prefill_buckets=[8], batch_buckets=[4], **INT8)
     assert_same_logits(rounded(tiny_model(family)), ours)
+
+
+@pytest.mark.parametrize("backend", ["eager", "cpu"])
+def test_a_draft_alone_in_8_bits_changes_no_token_and_is_saved_so(tmp_path, backend):
+    draft, fields = draft_model("partial"), {"speculation_length": 4, "prefill_buckets": [8], "batch_buckets": [4]}
+    compile_model(tiny_model(), "eager", draft, draft_quantization="int8", **fields).save_pretrained(tmp_path)
+    for folder, dtype in ((tmp_path, torch.float32), (tmp_path / "draft", torch.int8)):
+        assert {x.dtype for x in load_file(folder / "model.safetensors").values() if x.ndim == 2} == {dtype}
+    model = NeuronModelForCausalLM.from_pretrained(tmp_path, backend=backend)
+    ours = run(model, PROMPTS, max_new_tokens=20, **NO_GATE)
+    assert ours.answers == reference(tiny_model(), PROMPTS, max_new_tokens=20)
+    expected = run(
+        compile_model(tiny_model(), "eager", rounded(draft), **fields), PROMPTS, max_new_tokens=20, **NO_GATE
+    )
+    assert counts(ours) == counts(expected) and ours.stats.accepted_tokens
+    with pytest.raises(ValueError, match="`draft_quantization` needs a `draft_model`"):
+        compile_model(tiny_model(), backend, draft_quantization="int8")
 
 
 def test_it_is_saved_in_8_bits_with_its_draft(tmp_path, command):

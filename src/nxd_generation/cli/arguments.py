@@ -15,6 +15,7 @@ CONFIG_FLAGS: dict[str, dict[str, Any]] = {
     "sequence_length": {"type": int, "help": "prompt plus answer (default: the model's, up to 4096)"},
     "torch_dtype": {"help": "float32, bfloat16 or float16 (default: the checkpoint's)"},
     "quantization": {"choices": ("int8",), "help": "8-bit weights, which is lossy (default: none)"},
+    "draft_quantization": {"choices": ("int8",), "help": "the same for --draft_model alone, which is lossless"},
     "on_device_sampling": {"action": argparse.BooleanOptionalAction, "help": "sample inside the graph (default: yes)"},
     "async_mode": {"action": argparse.BooleanOptionalAction, "help": "launch a step before reading the last one"},
     "speculation_length": {"type": int, "help": "tokens that a round verifies (default with a draft: 5)"},

@@ -24,6 +24,7 @@ from .arguments import GENERATE_FLAGS
 from .loading import given, load_model, neuron_config, open_source
 
 MIB = 2**20
+_SETTINGS = ("quantization", "draft_quantization", "async_mode")
 _MEMORY_LINE = (
     "Peak memory beyond the imports: {peak_mib:.0f} MiB, "
     "{ratio:.2f}x weights ({weights_mib:.0f}) plus cache ({cache_mib:.0f})"
@@ -94,14 +95,13 @@ def run(args: Namespace) -> None:
         "backend": model.backend,
         "threads": torch.get_num_threads(),
         "batch_size": model.neuron_config.batch_size,
-        "quantization": model.neuron_config.quantization,
-        "async_mode": model.neuron_config.async_mode,
+        **{name: getattr(model.neuron_config, name) for name in _SETTINGS},
         "new_tokens": args.new_tokens,
         **figures,
         "memory": memory,
     }
     lines = special.table(report) if special else _table(report)
-    lines[0] += "".join(f", {name}={report[name]}" for name in ("quantization", "async_mode") if report[name])
+    lines[0] += "".join(f", {name}={report[name]}" for name in _SETTINGS if report[name])
     print(json.dumps(report, indent=2) if args.json else "\n".join([*lines, _MEMORY_LINE.format(**memory)]))
 
 

@@ -87,9 +87,8 @@ class ModelSource(ABC):
         if will_load:
             outline.check_host()
         if self.config.model_type not in FAMILIES:
-            compare_with_transformers(
-                Blueprint(self.checkpoint(), config).checkpoints["target"], config.sequence_length
-            )
+            alone = Blueprint(self.checkpoint(), dataclasses.replace(config, draft_quantization=None))
+            compare_with_transformers(alone.checkpoints["target"], config.sequence_length)
         if outline.target is not None:
             check_fit(outline.blueprint, outline.target)
         blueprint = Blueprint(self.checkpoint(), config, self.draft.checkpoint() if self.draft else None)

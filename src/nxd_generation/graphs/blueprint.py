@@ -1,7 +1,7 @@
 """All that a back end needs to build a model."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -39,6 +39,12 @@ class Blueprint:
                 raise ValueError("`draft_model` and `assistant_early_exit` are two drafters. Compile with one of them.")
             if self.predicts:
                 check_predictor(self.draft.config, self.checkpoint.config)
+        elif self.config.draft_quantization:
+            raise ValueError("`draft_quantization` needs a `draft_model`. A separate draft has its own `quantization`.")
+
+    @property
+    def _draft_config(self) -> NxDNeuronConfig:
+        return replace(self.config, quantization=self.config.quantization or self.config.draft_quantization)
 
     @property
     def is_fused(self) -> bool:
@@ -56,16 +62,19 @@ class Blueprint:
         if self.draft is None:
             return {"target": target}
         if self.predicts:
-            return {"target": target, "draft": Predictor(self.draft, self.config, target)}
-        return {"target": target, "draft": Decoder(self.draft, self.config, ops, rank, dtype, target.vocab_size)}
+            return {"target": target, "draft": Predictor(self.draft, self._draft_config, target)}
+        return {"target": target, "draft": Decoder(self.draft, self._draft_config, ops, rank, dtype, target.vocab_size)}
 
     @property
     def checkpoints(self) -> dict[str, Checkpoint]:
         """By the name of the decoder that each fills."""
-        stored = {"target": self.checkpoint} | ({"draft": self.draft} if self.draft else {})
-        if not self.config.quantization:
-            return stored
-        return {name: Quantized(checkpoint, self.config.torch_dtype) for name, checkpoint in stored.items()}
+        stored = {"target": (self.checkpoint, self.config)}
+        if self.draft:
+            stored["draft"] = self.draft, self._draft_config
+        return {
+            name: Quantized(checkpoint, config.torch_dtype) if config.quantization else checkpoint
+            for name, (checkpoint, config) in stored.items()
+        }
 
     @property
     def has_sampler(self) -> bool:

@@ -186,7 +186,9 @@ class FolderCheckpoint(Checkpoint):
     def read(self, name: str) -> Tensor:
         stored = next((key for key in _spellings(name) if key in self._paths), None)
         if stored is None and self.holds(name + INT8):
-            raise ValueError(f'{self.folder} was saved with int8 weights. Keep `quantization="int8"` in its config.')
+            raise ValueError(
+                f"{self.folder} was saved with int8 weights. Keep its `quantization` or `draft_quantization`."
+            )
         if stored is None:
             raise ValueError(f"The checkpoint in {self.folder} has no weight `{name}`; is it a causal language model?")
         stored, path = self._paths[stored]

@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+from collections import Counter
 
 import torch
 from torch import Tensor
@@ -14,15 +15,15 @@ from .packing import pack, packed_shape
 
 def load_packed(graphs: Graphs, blueprint: Blueprint, panel: int) -> None:
     """Matrices keep their stored type, one after another in the order of use. Vectors become float32."""
-    dtype = blueprint.config.torch_dtype
-    matrices = [module.weight for module in graphs.modules() if isinstance(module, Matrix)]
-    total = sum(packed_shape(matrix.shape, panel).numel() for matrix in matrices)
-    free = _allocate(total, stored_type(matrices[0], dtype))
+    dtype, sizes = blueprint.config.torch_dtype, Counter[torch.dtype]()
+    for matrix in (module.weight for module in graphs.modules() if isinstance(module, Matrix)):
+        sizes[stored_type(matrix, dtype)] += packed_shape(matrix.shape, panel).numel()
+    free = {kind: _allocate(size, kind) for kind, size in sizes.items()}
     for module, name, weight in graphs.read_weights(blueprint.checkpoints):
         if isinstance(module, Matrix) and name == "weight":
-            shape = packed_shape(weight.shape, panel)
-            setattr(module, name, frozen(pack(weight, free[: shape.numel()].view(shape))))
-            free = free[shape.numel() :]
+            shape, memory = packed_shape(weight.shape, panel), free[weight.dtype]
+            setattr(module, name, frozen(pack(weight, memory[: shape.numel()].view(shape))))
+            free[weight.dtype] = memory[shape.numel() :]
         else:
             setattr(module, name, frozen(weight.to(stored_type(weight, torch.float32), copy=True)))
 

@@ -34,6 +34,7 @@ _SHAPING_FIELDS = (
     "assistant_early_exit",
     "token_masks",
     "quantization",
+    "draft_quantization",
 )
 
 
