@@ -8,13 +8,12 @@ The peers are not dependencies. For Llama-architecture models:
 import argparse
 import json
 import statistics
+import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import peer_engines
-import torch
 
 from nxd_generation.cli.bench_draft import PROMPTS
 from nxd_generation.generation.sources import FolderSource
@@ -22,20 +21,12 @@ from nxd_generation.generation.sources import FolderSource
 NEW_TOKENS, DRAFTED_TOKENS = 24, 128
 
 
-def seconds(work) -> float:
-    began = time.perf_counter()
-    work()
-    return time.perf_counter() - began
-
-
-def machine_limits() -> dict[str, float]:
-    """The best that PyTorch's own operators reach."""
-    stream, square = torch.ones(2**27), torch.randn(2048, 2048)
-    readers = (stream.sum, stream.max, lambda: stream.view(-1, 4096) @ stream[:4096])
-    return {
-        "GB/s": stream.nbytes / min(seconds(read) for read in readers for _ in range(3)) / 1e9,
-        "GFLOP/s": 2 * 2048**3 / min(seconds(lambda: square @ square) for _ in range(5)) / 1e9,
-    }
+def machine_limits(work: Path) -> dict[str, float]:
+    """What bare loops of loads and of multiply-adds reach. PyTorch's operators stay well below both."""
+    source, program = Path(__file__).with_name("limits.cpp"), work / "limits"
+    subprocess.run(["c++", "-std=c++17", "-O3", "-march=native", "-fopenmp", source, "-o", program], check=True)
+    figures = subprocess.check_output([program, str(peer_engines.THREADS)]).split()
+    return dict(zip(("GB/s", "GFLOP/s"), map(float, figures), strict=True))
 
 
 def measure(engine, prompts: dict[int, list[int]], chats: list[list[int]]) -> dict[str, float]:
@@ -93,7 +84,7 @@ def main() -> None:
         engine.run(prompts[128], 3)
     runs, limits = [], []
     for _ in range(args.runs):
-        limits.append(machine_limits())
+        limits.append(machine_limits(work))
         runs.append({name: measure(engine, prompts, chats) for name, engine in engines.items()})
         print(json.dumps(runs[-1]), file=sys.stderr, flush=True)
 
