@@ -90,6 +90,18 @@ static void write_panel(const Matrix& m, Int panel, const Vec* sums, Int rows) {
     }
 }
 
+// From (rows, length), with rows `stride` apart, to (length, rows). A fixed height lets the compiler vectorise it.
+template <int ROWS = MAX_ROWS>
+static void transpose(const float* __restrict from, Int stride, Int length, float* __restrict to, Int rows) {
+    if constexpr (ROWS > 1) {
+        if (rows < ROWS) return transpose<ROWS - 1>(from, stride, length, to, rows);
+    }
+    for (Int k = 0; k < length; k++) {
+#pragma GCC unroll 12
+        for (int r = 0; r < ROWS; r++) to[k * ROWS + r] = from[r * stride + k];
+    }
+}
+
 // x in the order in which it is read: block by block, then tile by tile, each transposed and filled up with zeros.
 struct Tiled {
     Int rows, tiles, turns, block;
@@ -101,15 +113,12 @@ struct Tiled {
           turns(ceil_div(op.depth, TURN)),
           block(tiles > 1 ? BLOCK : turns) {
         data = scratch<float, Tiled>(rows * turns * TURN);
-        parallel_for(tiles, rows * op.depth > 8192, [&](Int tile) {
+        parallel_for(tiles, rows * op.depth > 32768, [&](Int tile) {
             const Int first = first_row(tile), height = first_row(tile + 1) - first;
             for (Int turn = 0; turn < turns; turn += block) {
                 const Int steps = length(turn) * TURN, real = smaller(steps, op.depth - turn * TURN);
                 float* to = at(turn, first);
-                for (Int r = 0; r < height; r++) {
-                    const float* from = op.x + (first + r) * op.depth + turn * TURN;
-                    for (Int k = 0; k < real; k++) to[k * height + r] = from[k];
-                }
+                transpose(op.x + first * op.depth + turn * TURN, op.depth, real, to, height);
                 memset(to + real * height, 0, (steps - real) * height * sizeof(float));
             }
         });

@@ -48,7 +48,7 @@ static void multiply(const Product& p, Int rows, Int first, Int last) {
     }
     // Few rows take several panels at once, or each multiply-add would wait for the one before it. Each of those
     // works through its own part of the range, so that it reads one unbroken stream.
-    constexpr int PANELS = 4 * ROWS <= MAX_ROWS ? 4 : 2 * ROWS < MAX_ROWS ? 2 : 1;
+    constexpr int PANELS = 4 * ROWS <= MAX_ROWS ? 4 : 2 * ROWS <= MAX_ROWS ? 2 : 1;
     const Int gap = (last - first) / PANELS;
     for (Int i = 0; i < gap; i++) multiply_tile<ROWS, PANELS>(p, first + i, gap);
     first += gap * PANELS;
