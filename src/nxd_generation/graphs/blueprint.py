@@ -85,10 +85,6 @@ class Blueprint:
     def takes_constraints(self) -> bool:
         return self.config.token_masks and self.has_sampler
 
-    def is_chained(self, shape: GraphShape) -> bool:
-        """Whether this graph may be launched before its last call's result is read."""
-        return self.config.async_mode and shape.kind == "decode"
-
     def idle_inputs(self, shape: GraphShape) -> GraphInputs:
         model = self.checkpoint.config
         inputs = GraphInputs.idle(shape, constraints_width(model.vocab_size) if self.takes_constraints else 0)

@@ -113,7 +113,7 @@ class Graphs(nn.Module):
         last = at_least(counts - 1, 0) if shape.is_prefill else None
         if shape.kind == "draft_prefill":
             return self.draft(tokens, at, None if last is None else last[:, 0])[:1]
-        is_chained = self.config.async_mode and shape.kind == "decode"
+        is_chained = shape.is_chained(self.config)
         if is_chained:
             tokens = torch.where(tokens == UNREAD, self.history[: len(tokens)].gather(1, starts).long(), tokens)
         logits = self._run_target(tokens, at, last, embeds)

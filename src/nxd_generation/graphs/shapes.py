@@ -23,6 +23,10 @@ class GraphShape(NamedTuple):
     def drafts(self) -> int:
         return 0 if self.is_prefill else self.width - 1
 
+    def is_chained(self, config: NxDNeuronConfig) -> bool:
+        """Whether this graph may be launched before its last call's result is read."""
+        return config.async_mode and self.kind == "decode"
+
     @property
     def name(self) -> str:
         return f"{self.kind}_b{self.batch}_w{self.width}_c{self.context}"

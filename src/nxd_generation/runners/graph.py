@@ -136,7 +136,7 @@ class GraphRunner(Runner):
         inputs.spans[index] = [(row.slot, row.start, count) for row, count in zip(rows, counts, strict=True)]
         _set_sampling(inputs, [row.slot for row in chosen], chosen, shape)
         outputs = self._call(shape, inputs, stats)
-        if self.backend.blueprint.is_chained(shape):
+        if shape.is_chained(self.config):
             self._unread[id(outputs)] = outputs, slots
 
         def read(wanted: Sequence[Row]) -> list[Outcome]:

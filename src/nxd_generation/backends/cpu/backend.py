@@ -68,4 +68,4 @@ class CpuBackend(EagerBackend):
             return super().run(shape, inputs)
         outputs = self._programs[shape](inputs)
         # The next call reuses the arena.
-        return [each.clone() for each in outputs] if self.blueprint.is_chained(shape) else outputs
+        return [each.clone() for each in outputs] if shape.is_chained(self.config) else outputs

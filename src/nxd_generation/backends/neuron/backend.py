@@ -147,7 +147,7 @@ class NeuronBackend(Backend):
 
     def run(self, shape: GraphShape, inputs: Sequence[Tensor]) -> Sequence[Sequence[Tensor]]:
         # The default mode would copy every output to the host, logits included.
-        degree, mode = self.config.tp_degree, "async" if self.blueprint.is_chained(shape) else "ranked"
+        degree, mode = self.config.tp_degree, "async" if shape.is_chained(self.config) else "ranked"
         if mode != "async":
             self._wait()
         outputs = self._model(*([tensor] * degree for tensor in inputs), model_name=shape.name, forward_mode=mode)

@@ -70,7 +70,7 @@ class XlaBackend(Backend):
             unread, self._unread = self._unread, None
             self._copied = None if unread is None else (unread, unread.cpu())
             results = XLAC._run_cached_graph(key, tensors)
-        self._unread = results[1] if self.blueprint.is_chained(shape) else None
+        self._unread = results[1] if shape.is_chained(self.config) else None
         self._state.update(zip(updates, results[-len(updates) :], strict=True))
         return results[: -len(updates)]
 

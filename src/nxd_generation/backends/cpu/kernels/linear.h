@@ -25,6 +25,10 @@ constexpr int STREAMS = 4, RUN = 2, SKEW = 33, TURN = STREAMS * RUN;  // as in p
 constexpr Int AHEAD = 512;  // bytes; any further, and our prefetches would get in front of the hardware's
 constexpr Int BLOCK = 32;   // turns of a panel that stay in the L1 cache while the tiles pass over them
 
+static Int stream_stride(const Matrix& m, Int turns) {
+    return (ceil_div(m.columns, PANEL) * turns + SKEW) * RUN * PANEL;
+}
+
 template <class Format>
 struct Tile {
     const float* x;  // (turns * TURN, rows)
@@ -133,7 +137,7 @@ struct Tiled {
 template <class Format>
 static void stream_panels(const Tiled& x, const Matrix& m, Int first, Int last) {
     const auto* weight = static_cast<const typename Format::Stored*>(m.weight);
-    const Int size = x.turns * RUN * PANEL, stream = ceil_div(m.columns, PANEL) * size + SKEW * RUN * PANEL;
+    const Int size = x.turns * RUN * PANEL, stream = stream_stride(m, x.turns);
     // Few rows take narrow panels two at a time, or the multiply-adds would wait for each other and not for memory.
     const Int gap = x.rows <= 2 && PANEL * sizeof *weight < 32 ? (last - first) / 2 : 0;
     Vec sums[2 * MAX_ROWS];
@@ -154,7 +158,7 @@ static void stream_panels(const Tiled& x, const Matrix& m, Int first, Int last) 
 // Several tiles pass over one block after another, and each fetches its share of the next block meanwhile.
 template <class Format>
 static void reuse_panels(const Tiled& x, const Matrix& m, Int first, Int last) {
-    const Int size = x.turns * RUN * PANEL, stream = ceil_div(m.columns, PANEL) * size + SKEW * RUN * PANEL;
+    const Int size = x.turns * RUN * PANEL, stream = stream_stride(m, x.turns);
     const auto* w = static_cast<const typename Format::Stored*>(m.weight) + first * size;
     const Int step = ceil_div(RUN * PANEL * sizeof *w, x.tiles);
     Vec* sums = scratch<Vec, Tiled>(2 * x.rows);
