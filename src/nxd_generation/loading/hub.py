@@ -19,6 +19,7 @@ from ..modeling.checkpoint import INDEX_FILE
 from . import configs, pooling
 from .adapters.config import ADAPTER_CONFIG_FILE
 from .manifest import MANIFEST_FILE
+from .processor import PROCESSOR_FILES
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "force_download", "local_files_only", "subfolder")
 
@@ -39,6 +40,7 @@ SMALL_FILES = (
     "chat_template.*",
     "additional_chat_templates/*",
     "normalizer.json",
+    *PROCESSOR_FILES,
     *pooling.PATTERNS,
 )
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"

@@ -24,9 +24,14 @@ def read_tokenizer(folder: Path) -> Any:
         return None
     settings = folder / "tokenizer_config.json"
     try:
-        return load_tokenizer(folder, read_json(settings) if settings.is_file() else {})
+        tokenizer = load_tokenizer(folder, read_json(settings) if settings.is_file() else {})
     except Exception as error:  # the tokenizers library raises bare Exceptions
         raise ValueError(f"The tokenizer in {folder} cannot be read: {error!s:.300}") from error
+    # A vision model's older checkpoints keep the template that shows pictures in a file that only a processor reads.
+    processors_template = folder / "chat_template.json"
+    if processors_template.is_file() and not (folder / "chat_template.jinja").is_file():
+        tokenizer.chat_template = read_json(processors_template).get("chat_template") or tokenizer.chat_template
+    return tokenizer
 
 
 def read_adapted_tokenizer(folder: Path, base: Path) -> Any:
