@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from .config import NxDNeuronConfig
     from .deepconf.think import deep_think
     from .drafters.base import Drafter
+    from .generation.image_text import NeuronModelForImageTextToText
     from .generation.mixin import NxDGenerationMixin
     from .generation.model import NeuronModelForCausalLM
     from .generation.optimum import from_optimum
@@ -26,6 +27,7 @@ __all__ = [
     "Draft",
     "Drafter",
     "NeuronModelForCausalLM",
+    "NeuronModelForImageTextToText",
     "NeuronModelForSeq2SeqLM",
     "NeuronModelForSpeechSeq2Seq",
     "NeuronWhisperForConditionalGeneration",
@@ -42,6 +44,7 @@ _MODULES = {
     "Draft": ".runners.base",
     "Drafter": ".drafters.base",
     "NeuronModelForCausalLM": ".generation.model",
+    "NeuronModelForImageTextToText": ".generation.image_text",
     "NeuronModelForSeq2SeqLM": ".generation.seq2seq",
     "NeuronModelForSpeechSeq2Seq": ".generation.speech",
     "NeuronWhisperForConditionalGeneration": ".generation.speech",

@@ -1,5 +1,6 @@
 """Every difference between transformers 4.57 and 5.x that the package has to know about."""
 
+import functools
 import pkgutil
 import sys
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
 import transformers
 from torch import Tensor
 from transformers import AutoTokenizer, GenerationConfig, PretrainedConfig, PreTrainedTokenizerFast
@@ -164,3 +166,30 @@ def attention_scale(module: Any, scaling: float | None) -> float:
 def scales_decoder_outputs(config: PretrainedConfig) -> bool:
     """Whether a T5 scales what its head reads. 4.57 does so if the head is tied, and 5.x calls every T5's head tied."""
     return bool(getattr(config, "scale_decoder_outputs", config.tie_word_embeddings))
+
+
+def with_one_rotary_axis(values: dict[str, Any]) -> dict[str, Any]:
+    """The values of a Qwen vision model's text config, without the sections of its rotary frequencies."""
+    name = "rope_parameters" if TRANSFORMERS_5 else "rope_scaling"
+    rope = {key: value for key, value in (values.get(name) or {}).items() if not key.startswith("mrope")}
+    if rope.get("type") in ("mrope", "default"):
+        del rope["type"]
+    is_plain = not TRANSFORMERS_5 and rope.get("rope_type", "default") == "default"
+    return values | {name: None if is_plain else rope}
+
+
+@functools.cache
+def idefics_table_steps(model_type: str, side: int) -> tuple[int, ...]:
+    """Which row of its table of positions Idefics gives each row of a tile.
+
+    5.x counts 0, 1, 2, and 4.57 rounds down to 0, 0, 1. So this asks a layer whose table holds its own indices.
+    """
+    name = {"idefics3": "Idefics3", "smolvlm": "SmolVLM"}[model_type]
+    config = getattr(transformers, f"{name}VisionConfig")(hidden_size=1, image_size=side, patch_size=1)
+    kind = pkgutil.resolve_name(f"transformers.models.{model_type}.modeling_{model_type}:{name}VisionEmbeddings")
+    with torch.device("meta"):
+        layer = kind(config)
+    layer.patch_embedding = torch.nn.Identity()
+    layer.position_embedding = torch.nn.Embedding.from_pretrained(torch.arange(side**2).float()[:, None])
+    entries = layer(torch.zeros(1, 1, side, side, dtype=torch.float32), torch.ones(1, side, side, dtype=torch.bool))
+    return tuple(entries[0, :side, 0].long().tolist())

@@ -20,6 +20,8 @@ COMPUTE_DTYPES = ("bfloat16", "int8")
 KV_CACHE_DTYPES = ("bfloat16", "float16", "int8")
 MAX_LORAS = 256
 MAX_LORA_RANK = 512
+MAX_IMAGES = 256
+MAX_PATCHES = 2**16
 
 _DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 # Fields that take another's value unless they are set.
@@ -61,6 +63,8 @@ _OPTIMUM_ONLY = (
     "n_active_tokens",
     "capacity_factor",
     "glu_mlp",
+    "image_size",
+    "image_seq_len",
 )
 
 
@@ -81,6 +85,7 @@ class NxDNeuronConfig:
     sequence_length: int = 128
     max_context_length: int | None = None
     max_encoder_length: int | None = None
+    max_num_images: int | None = None
     tp_degree: int = 1
     torch_dtype: Any = torch.bfloat16
     quantization: str | None = None
@@ -110,6 +115,7 @@ class NxDNeuronConfig:
     cache_buckets: Sequence[int] | None = None
     batch_buckets: Sequence[int] | None = None
     encoder_buckets: Sequence[int] | None = None
+    vision_buckets: Sequence[int] | None = None
     compiler_args: str | None = None
     optimize_weight_layout: bool | None = None
 
@@ -143,6 +149,7 @@ class NxDNeuronConfig:
         self._sort_buckets("cache_buckets", self.sequence_length)
         self._sort_buckets("batch_buckets", self.batch_size)
         self._sort_buckets("encoder_buckets", self.max_encoder_length or math.inf)
+        self._sort_buckets("vision_buckets", MAX_PATCHES)
         self._refuse_unused_fields()
 
     def _check_choices(self) -> None:
@@ -164,6 +171,8 @@ class NxDNeuronConfig:
         check_integer("max_context_length", self.max_context_length, 1, self.sequence_length)
         if self.max_encoder_length is not None:
             check_integer("max_encoder_length", self.max_encoder_length, 1)
+        if self.max_num_images is not None:
+            check_integer("max_num_images", self.max_num_images, 0, MAX_IMAGES)
         if self.speculation_length:
             check_integer("speculation_length", self.speculation_length, 2, self.sequence_length - 1)
         if self.assistant_early_exit is not None:

@@ -107,6 +107,56 @@ _ENCODER_DECODERS: dict[str, dict[str, Any]] = {
     "whisper": _BART
     | {"num_mel_bins": 10, "max_source_positions": 50, "max_target_positions": 64, "begin_suppress_tokens": None},
 }
+_SIGLIP = {"hidden_size": 24, "intermediate_size": 30, "num_hidden_layers": 2, "num_attention_heads": 3}
+_IDEFICS = {
+    "text_config": _LLAMA | {"model_type": "llama"},
+    "vision_config": _SIGLIP | {"image_size": 18, "patch_size": 3},
+    "scale_factor": 2,
+}
+_QWEN_TOWER = {"depth": 3, "num_heads": 3, "patch_size": 2}
+_QWEN_3_TOWER = _QWEN_TOWER | {
+    "hidden_size": 24,
+    "intermediate_size": 30,
+    "out_hidden_size": 48,
+    "num_position_embeddings": 16,
+}
+_QWEN_2_TEXT = _LLAMA | {"rope_theta": 100.0, "rope_scaling": {"type": "mrope", "mrope_section": [1, 2, 1]}}
+_QWEN_MARKS = {"vision_start_token_id": _VOCAB - 2, "vision_end_token_id": _VOCAB - 3, "video_token_id": _VOCAB}
+# The last token of the vocabulary stands for images.
+_WITH_TOWER: dict[str, dict[str, Any]] = {
+    "idefics3": _IDEFICS,
+    "smolvlm": _IDEFICS,
+    "gemma3": {
+        "text_config": _SETTINGS["gemma3_text"] | {"sliding_window": 12},
+        "vision_config": _SIGLIP | {"image_size": 18, "patch_size": 3, "vision_use_head": False},
+        "mm_tokens_per_image": 9,
+    },
+    "qwen2_vl": _QWEN_MARKS
+    | {"text_config": _QWEN_2_TEXT, "vision_config": _QWEN_TOWER | {"embed_dim": 24, "hidden_size": 48}},
+    "qwen2_5_vl": _QWEN_MARKS
+    | {
+        "text_config": _QWEN_2_TEXT,
+        "vision_config": _QWEN_TOWER
+        | {
+            "hidden_size": 24,
+            "intermediate_size": 30,
+            "out_hidden_size": 48,
+            "window_size": 8,
+            "fullatt_block_indexes": [1],
+        },
+    },
+    "qwen3_vl": _QWEN_MARKS
+    | {
+        "text_config": _LLAMA
+        | {
+            "num_hidden_layers": 3,
+            "head_dim": 16,
+            "rope_theta": 100.0,
+            "rope_scaling": {"rope_type": "default", "mrope_section": [4, 2, 2], "mrope_interleaved": True},
+        },
+        "vision_config": _QWEN_3_TOWER | {"deepstack_visual_indexes": [0, 1]},
+    },
+}
 
 
 def tiny_model(family: str = "llama", seed: int = 0, **overrides: Any) -> PreTrainedModel:
@@ -114,11 +164,16 @@ def tiny_model(family: str = "llama", seed: int = 0, **overrides: Any) -> PreTra
 
     `family` is a `model_type`, and `overrides` go to its config.
     """
-    settings = _SETTINGS | _ENCODER_DECODERS
+    settings = _SETTINGS | _ENCODER_DECODERS | _WITH_TOWER
     check_choice("family", family, settings)
     check_release(family)
     ids = {"vocab_size": _VOCAB, "bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
-    return _randomise(AutoConfig.for_model(family, **ids | copy.deepcopy(settings[family]) | overrides), seed)
+    own = copy.deepcopy(settings[family])
+    if family in _WITH_TOWER:
+        own["text_config"] = ids | own["text_config"] | overrides.pop("text_config", {})
+        own["vision_config"] |= overrides.pop("vision_config", {})
+        ids = {"image_token_index" if family == "gemma3" else "image_token_id": _VOCAB - 1}
+    return _randomise(AutoConfig.for_model(family, **ids | own | overrides), seed)
 
 
 def _randomise(config: PretrainedConfig, seed: int) -> PreTrainedModel:

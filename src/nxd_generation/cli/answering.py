@@ -81,7 +81,7 @@ class Answerer:
         has_own_tokenizer = bool(self.assistant) and not self.source.config.is_encoder_decoder
         drafts = DraftSources(bool(self.source.draft or self.assistant), has_own_tokenizer)
         resolver = OptionResolver(self.source.generation_config(), self.tokenizer, drafts)
-        capabilities = Capabilities.of_graphs(self.config, self.source.config)
+        capabilities = Capabilities.of_graphs(self.config, self.source.config, self.source.vision_config)
         builder = RequestBuilder(capabilities, self.tokenizer, warns=False, adapters=self._adapters)
         requests = TextRequests(resolver, builder, self.options)
         choose_adapters(requests.base_options.adapter_names, 1, self._adapters)

@@ -33,6 +33,7 @@ CONFIG_FLAGS = (
     Flag("batch_size", "slots, which is how many sequences run at a time", 1, type=int, metavar="N"),
     Flag("sequence_length", "tokens in a slot: prompt plus answer", "the model's, up to 4096", type=int, metavar="N"),
     Flag("max_encoder_length", "tokens that an encoder reads", "the model's; 512 for T5", type=int, metavar="N"),
+    Flag("max_num_images", "pictures in a prompt; 0 leaves out a vision tower", 16, type=int, metavar="N"),
     Flag("torch_dtype", "float32, bfloat16 or float16", "the checkpoint's", metavar="TYPE"),
     Flag("quantization", "smaller weights, which is lossy", "none", choices=("int8", "int4")),
     Flag("draft_quantization", "the same for --draft_model alone, which is lossless", "none", choices=("int8", "int4")),
@@ -60,11 +61,12 @@ CONFIG_FLAGS = (
     Flag("cache_buckets", "cache lengths that graphs read", "by back end", type=int, nargs="+", metavar="N"),
     Flag("batch_buckets", "row counts of the decode graphs", "by back end", type=int, nargs="+", metavar="N"),
     Flag("encoder_buckets", "widths of an encoder's graphs", "by back end", type=int, nargs="+", metavar="N"),
+    Flag("vision_buckets", "patches in Qwen's vision graphs", "by back end", type=int, nargs="+", metavar="N"),
     Flag("compiler_args", "on Neuron, more flags for neuronx-cc, written --compiler_args='...'", metavar="FLAGS"),
     Flag(
         "optimize_weight_layout",
         "on Neuron, let the compiler lay out the weights",
-        "except on Trn2, with an encoder or with --max_loras",
+        "except on Trn2, with an encoder, a vision tower or --max_loras",
         action=YES_OR_NO,
     ),
 )

@@ -46,7 +46,7 @@ def neuron_blueprint(args: Namespace, **defaults: Any) -> Blueprint:
 
 def load_model(args: Namespace, source: FolderSource, config: NxDNeuronConfig) -> NeuronPreTrainedModel:
     began = time.perf_counter()
-    model = model_class(source.config)(source, config, select_backend(args.backend), load=True)
+    model = model_class(source)(source, config, select_backend(args.backend), load=True)
     say(f"Ready on `{model.backend}` in {time.perf_counter() - began:.1f} s.")
     return model
 

@@ -54,7 +54,7 @@ class SlotModel(PreTrainedModel, GenerationMixin):
         super().__init__(PretrainedConfig(vocab_size=engine.runner.capabilities.vocab_size))
         self.engine = engine
         self._generator = torch.Generator().manual_seed(request.params.seed % 2**63)
-        self._encoder_input = request.encoder_input
+        self._request = request
         self._slots: dict[Beam, int] = {}
 
     def prepare_inputs_for_generation(
@@ -85,10 +85,8 @@ class SlotModel(PreTrainedModel, GenerationMixin):
         return CausalLMOutput(logits=torch.stack([logits[beam] for beam in beams]))
 
     def _rows(self, start: int) -> list[Row]:
-        return [
-            Row(slot, list(beam), start, GREEDY, wants_logits=True, encoder_input=self._encoder_input)
-            for beam, slot in self._slots.items()
-        ]
+        given: dict[str, Any] = {"encoder_input": self._request.encoder_input, "images": self._request.images}
+        return [Row(slot, list(beam), start, GREEDY, wants_logits=True, **given) for beam, slot in self._slots.items()]
 
     def _place(self, beams: list[Beam]) -> dict[Beam, int]:
         """A parent's first child stays in its slot. The others copy it to slots whose beams have no child."""

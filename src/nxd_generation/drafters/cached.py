@@ -63,7 +63,8 @@ class CachedDrafter(BuiltinDrafter):
         return sum(self.pass_cost.seconds(count) for count in unseen if count > MAX_UNSEEN)
 
     def _missing_part(self, row: Row) -> Row:
-        return Row(row.slot, row.tokens[:-1], self.num_cached(row), row.params, encoder_input=row.encoder_input)
+        start = self.num_cached(row)
+        return Row(row.slot, row.tokens[:-1], start, row.params, encoder_input=row.encoder_input, images=row.images)
 
     def rows_to_prefill(self, rows: Sequence[Row]) -> list[Row]:
         return [row for row in rows if row.max_drafts and self._is_behind(row)]

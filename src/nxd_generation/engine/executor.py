@@ -154,6 +154,7 @@ class Executor:
         row = Row(request.slot, request.tokens, start, request.params, wants_logits, request.mask, request.embeds)
         row.encoder_input = request.encoder_input
         row.activations = request.activations
+        row.images = request.images
         return row
 
     def _wants_logits(self, request: Request) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from ..modeling.lora import Adapter
+from ..modeling.vision.images import Image
 from ..runners.activations import ActivationLog
 from ..runners.base import Outcome, Scored
 from ..runners.encoder_input import EncoderInput
@@ -51,6 +52,7 @@ class Request:
     masker: MaskSource | None = None
     embeds: Tensor | None = None  # (prompt length, size), in place of the prompt's own
     encoder_input: EncoderInput | None = None
+    images: Sequence[Image] = ()
     negative: NegativePrompt | None = None
     adapter: Adapter | None = None
     activations: ActivationLog | None = None
@@ -64,7 +66,9 @@ class Request:
     # What it may start from.
     prefix_reuse: bool = False  # whatever any slot holds
     sample_group: object = None  # even without that, what the other samples of its prompt left
-    cache_salt: Hashable = None  # all that its cache depends on besides its tokens and adapter; only equal salts share
+    cache_salt: Hashable = (
+        None  # all that its cache depends on besides its tokens, images and adapter; equal salts share
+    )
     past: Sequence[tuple[Tensor, Tensor]] = ()  # each layer's keys and values (kv_heads, n, dim) of its first tokens
 
     # Where it stands.

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from ..graphs.buckets import cover
+from ..modeling.vision.images import Image
+from ..modeling.vision.spans import chunk_end, within
 from .compaction import Compaction
 from .request import Request, Status
 from .slot_pool import SlotCopy, SlotPool
@@ -110,7 +112,7 @@ class Scheduler:
         is_any_decoding = len(pending) < len(active)
         can_mix = self._can_mix(active)
         is_decode_due = is_any_decoding and self._prefilled_since_decode >= self.prefill_budget
-        if is_decode_due and (not can_mix or _prefills_alone(pending[0])):
+        if is_decode_due and (not can_mix or self._prefills_alone(pending[0])):
             return
 
         if self.lockstep or not self._capabilities.can_extend:
@@ -120,7 +122,7 @@ class Scheduler:
         else:
             self._take_chunks(batch, pending, self.prefill_budget)
 
-        if can_mix and batch.chunks and not any(map(_prefills_alone, batch.chunks)):
+        if can_mix and batch.chunks and not any(map(self._prefills_alone, batch.chunks)):
             batch.decoding = _decoding(active)
             if batch.decoding or self.prefill_budget != UNLIMITED:
                 self._trim_to_one_call(batch)
@@ -128,6 +130,7 @@ class Scheduler:
             self._prefilled_since_decode += count
             if request.encoder_input is not None and not self.slots.length(request.slot):
                 self._prefilled_since_decode += request.encoder_input.length
+            self._prefilled_since_decode += sum(image.num_patches for image in self._images_ahead(request, count))
 
     def _can_mix(self, active: list[Request]) -> bool:
         """Not with `async_mode`, where the running rows' next step is already under way."""
@@ -151,14 +154,34 @@ class Scheduler:
                     continue
                 self._start(batch, request)
             if request.status is Status.PREFILLING:
-                batch.chunks[request] = min(self._num_missing(request), room)
+                batch.chunks[request] = self._chunk_size(request, room)
                 room -= batch.chunks[request]
-                if _prefills_alone(request):
+                if self._prefills_alone(request):
                     return
+
+    def _chunk_size(self, request: Request, room: int) -> int:
+        """A tower's pass takes as long as many tokens do, so running requests wait for one image at a time."""
+        start = self.slots.length(request.slot)
+        stop = start + min(self._num_missing(request), room)
+        images = within(request.images, start, stop)
+        if len(images) > 1 and self.prefill_budget != UNLIMITED and _decoding(self.running):
+            stop = images[1].start
+        return chunk_end(request.images, start, stop) - start
+
+    def _images_ahead(self, request: Request, count: int) -> list[Image]:
+        """Those among the next `count` tokens that it has to prefill."""
+        start = 0 if request.status is Status.WAITING else self.slots.length(request.slot)
+        return within(request.images, start, start + count)
+
+    def _prefills_alone(self, request: Request) -> bool:
+        """It needs a graph of another kind, or starts again after a failure."""
+        if request.awaits_scores or request.pool is not None or request.embeds is not None:
+            return True
+        return request.num_generated > 0 or bool(self._images_ahead(request, len(request.tokens)))
 
     def _can_join(self, request: Request, room: int) -> bool:
         """Whether it can go in a step that has other prompts already, and `room` for more tokens."""
-        if _prefills_alone(request):
+        if self._prefills_alone(request):
             return False
         if self._capabilities.mixed_widths:
             return room > 0
@@ -201,8 +224,3 @@ class Scheduler:
 
 def _decoding(requests: list[Request]) -> list[Request]:
     return [request for request in requests if request.status is Status.DECODING]
-
-
-def _prefills_alone(request: Request) -> bool:
-    """It needs a graph of another kind, or starts again after a failure."""
-    return request.awaits_scores or request.pool is not None or request.embeds is not None or request.num_generated > 0

@@ -4,10 +4,11 @@ import bisect
 import heapq
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from ..modeling.vision.spans import shared_length
 from ..runners.capabilities import Capabilities
 from .request import Request
 
@@ -17,6 +18,7 @@ MIN_COPY = 8  # tokens; fewer cost less to prefill
 @dataclass
 class SlotContents:
     tokens: list[int] = field(default_factory=list)  # those whose state is in the cache
+    images: Sequence[tuple] = ()  # the identities of its prompt's
     cache_salt: Hashable = None
     adapter: object = None
     sample_group: object = None
@@ -90,7 +92,8 @@ class SlotPool:
             return 0
         if not request.prefix_reuse and contents.sample_group is not request.sample_group:
             return 0
-        return min(_common_prefix(tokens, request.tokens), len(request.tokens) - 1)
+        length = min(_common_prefix(tokens, request.tokens), len(request.tokens) - 1)
+        return shared_length(contents.images, request.images, length)
 
     def gains_by_waiting(self, request: Request, prefilling: Iterable[Request]) -> bool:
         """Whether it could start from a longer prefix once those requests' prompts are in their slots."""
@@ -119,6 +122,7 @@ class SlotPool:
         """The request's slot holds its first `num_cached` tokens, and will hold the rest."""
         self._contents[request.slot] = SlotContents(
             tokens=request.tokens[:num_cached],
+            images=[image.identity for image in request.images],
             cache_salt=request.cache_salt,
             adapter=request.adapter,
             sample_group=request.sample_group,

@@ -85,6 +85,8 @@ def _check_model(model: Any, num_beams: int) -> None:
         raise _refusal("tensor parallelism")
     if backend.blueprint.encoder_length:
         raise _refusal("an encoder-decoder model")
+    if backend.blueprint.vision is not None:
+        raise _refusal("a vision tower")
     if num_beams > 1:
         raise _refusal("`num_beams`")
 

@@ -30,7 +30,7 @@ class Tensors(NamedTuple):
     attention_mask: Any
     embeds: Any  # (batch, width, size)
     allowed_tokens: AllowedTokens | None
-    of_decoder: dict[str, Any]  # an encoder-decoder model's further keywords
+    further: dict[str, Any]  # those of a model with an encoder or a vision tower
 
 
 class Inputs(NamedTuple):

@@ -49,7 +49,7 @@ class NxDGenerationMixin(ForwardHooks, GenerationMixin):
     device = torch.device("cpu")  # where inputs and outputs live, whatever runs the graphs
     neuron_config: Any
     _pipeline_class: Any = AutoModelForCausalLM
-    _decoder_keywords: tuple[str, ...] = ()
+    _further_inputs: tuple[str, ...] = ()  # keywords of generate() that are tensors
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -107,11 +107,12 @@ class NxDGenerationMixin(ForwardHooks, GenerationMixin):
                 tokenizer=tokenizer,
                 on_step=kwargs.pop(ON_STEP, None),
             )
-            of_decoder = {name: kwargs.pop(name) for name in self._decoder_keywords if name in kwargs}
-            tensors = Tensors(input_ids, attention_mask, inputs_embeds, prefix_allowed_tokens_fn, of_decoder)
-            cached_ids = of_decoder.get("decoder_input_ids") if self._decoder_keywords else input_ids
+            further = {name: kwargs.pop(name) for name in self._further_inputs if name in kwargs}
+            tensors = Tensors(input_ids, attention_mask, inputs_embeds, prefix_allowed_tokens_fn, further)
+            has_encoder = "decoder_input_ids" in self._further_inputs
+            cached_ids = further.get("decoder_input_ids") if has_encoder else input_ids
             cache = pop_cache(kwargs, generation_config, cached_ids)
-            if kwargs.get("decoder_start_token_id") is not None and not self._decoder_keywords:
+            if kwargs.get("decoder_start_token_id") is not None and not has_encoder:
                 raise ValueError("`decoder_start_token_id` is not supported: only an encoder-decoder model has one.")
 
             assistant = Assistant(self, assistant_model, drafter, tokenizer, assistant_tokenizer)

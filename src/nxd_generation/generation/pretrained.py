@@ -15,7 +15,7 @@ from ..backends.select import describe_missed_target, missed_target, select_back
 from ..config import NxDNeuronConfig
 from ..engine.engine import Engine
 from ..loading import saved, sharing
-from ..loading.configs import GENERATION_CONFIG_FILE, read_config
+from ..loading.configs import GENERATION_CONFIG_FILE
 from ..loading.keywords import KEYWORDS, LoadOptions
 from ..loading.pooling import save_pooling
 from ..loading.sources import FolderSource, MemorySource, ModelSource, default_config
@@ -31,15 +31,16 @@ Model = TypeVar("Model", bound="NeuronPreTrainedModel")
 
 _CLASS_NAMES = {
     "causal": "NeuronModelForCausalLM",
+    "vision": "NeuronModelForImageTextToText",
     "text": "NeuronModelForSeq2SeqLM",
     "speech": "NeuronModelForSpeechSeq2Seq",
 }
 
 
-def kind_of(config: PretrainedConfig) -> str:
-    if not config.is_encoder_decoder:
-        return "causal"
-    return "speech" if takes_audio(config) else "text"
+def kind_of(source: ModelSource) -> str:
+    if not source.config.is_encoder_decoder:
+        return "causal" if source.vision_config is None else "vision"
+    return "speech" if takes_audio(source.config) else "text"
 
 
 class NeuronPreTrainedModel(nn.Module):
@@ -54,15 +55,18 @@ class NeuronPreTrainedModel(nn.Module):
 
     def __init__(self, source: ModelSource, neuron_config: Any, backend: type[Backend], load: bool) -> None:
         super().__init__()
-        if kind_of(source.config) != self._kind:
+        kind = kind_of(source)
+        if (self._kind, kind) == ("causal", "vision"):
+            source.prefer_text()
+        elif kind != self._kind:
             check_architecture(source.config, allows_unlisted=True)
             raise ValueError(
-                f"{type(self).__name__} cannot run a `{source.config.model_type}`. "
-                f"Use {_CLASS_NAMES[kind_of(source.config)]}."
+                f"{type(self).__name__} cannot run a `{source.config.model_type}`. Use {_CLASS_NAMES[kind]}."
             )
         self.config = copy.deepcopy(source.config)
         self.generation_config = source.generation_config()
         self.tokenizer = source.tokenizer()
+        self._processor = source.processor()
         self._backend = source.compile(neuron_config, backend, load)
         self.pooling = source.pooling() if self._backend.config.embeddings else Pooling()
         self.neuron_config: NxDNeuronConfig = self._backend.config
@@ -231,7 +235,7 @@ class NeuronPreTrainedModel(nn.Module):
             repository = sharing.Repository(name, private, revision, token, endpoint)
             if not saved.is_saved_model(folder):
                 self._write_folder(folder)
-            url = repository.upload(folder, lambda: _CLASS_NAMES[kind_of(read_config(folder))])
+            url = repository.upload(folder, lambda: _CLASS_NAMES[kind_of(FolderSource(folder))])
 
         self._backend.on_first_rank(push if sharing.is_first_process() else lambda: None)
         return url
@@ -255,6 +259,8 @@ class NeuronPreTrainedModel(nn.Module):
 
     def _save_beside_weights(self, folder: Path) -> None:
         save_pooling(self.pooling, folder)
+        if self._backend.blueprint.vision is not None:
+            self._processor.save(folder)
 
     def extra_repr(self) -> str:
         config = self.neuron_config

@@ -25,7 +25,7 @@ class EncoderDecoderGeneration(NxDGenerationMixin):
 
     config: Any
     _pipeline_class = AutoModelForSeq2SeqLM
-    _decoder_keywords = ("decoder_input_ids", "decoder_attention_mask", "encoder_outputs")
+    _further_inputs = ("decoder_input_ids", "decoder_attention_mask", "encoder_outputs")
 
     def score(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError("`score` is for decoder-only models. For logits, call generate() with `output_logits=True`.")
@@ -36,12 +36,12 @@ class EncoderDecoderGeneration(NxDGenerationMixin):
     def _read_generate_inputs(self, tensors: Tensors, options: Options, capabilities: Capabilities) -> Inputs:
         if tensors.embeds is not None:
             raise ValueError("`inputs_embeds` is only for decoder-only models. Pass `input_ids`.")
-        refuse_encoder_outputs(tensors.of_decoder)
+        refuse_encoder_outputs(tensors.further)
         if takes_audio(self.config):
             encoded = read_features(tensors.input_ids, self.config)
         else:
             encoded = read_text(tensors.input_ids, tensors.attention_mask, options, capabilities)
-        given = tensors.of_decoder
+        given = tensors.further
         return decoder_inputs(
             encoded,
             given.get("decoder_input_ids"),

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +18,15 @@ from ..modeling.families import is_predictor
 from ..modeling.predictor import Predictor, check_predictor
 from ..modeling.quantization import Quantized
 from ..modeling.sharding import Source
+from ..modeling.state import widest_chunk
 from ..modeling.support import check_architecture, check_draft, check_model, encoder_length
+from ..modeling.vision.images import ImageFormat
+from ..modeling.vision.tower import Tower
+from ..modeling.vision.towers import check_tower, tower_type
 from ..ops import Ops
 
 DRAFT_FOLDER = "draft"
+VISION_FOLDER = "vision"
 
 
 @dataclass(frozen=True)
@@ -32,9 +37,11 @@ class Blueprint:
     config: NxDNeuronConfig
     draft: Checkpoint | None = None  # for fused speculation
     copies_tied_head: bool = False  # Neuron gives a weight one layout, and a lookup and a product want different ones
+    vision: Checkpoint | None = None  # a tower, whose config is the whole model's
 
     def __post_init__(self) -> None:
         check_model(self.checkpoint.config, self.config)
+        check_tower(self.vision.config if self.vision else None, self.config)
         if self.draft is not None:
             check_architecture(self.draft.config)
             check_draft(self.checkpoint.config, self.draft.config, self.config)
@@ -51,6 +58,17 @@ class Blueprint:
     def _draft_config(self) -> NxDNeuronConfig:
         quantization = self.config.quantization or self.config.draft_quantization
         return replace(self.config, quantization=quantization, max_encoder_length=self.encoder_length or None)
+
+    @property
+    def _target_config(self) -> NxDNeuronConfig:
+        """A ring has room for the widest chunk, and an image that may not be cut can be wider."""
+        if self.image_format is None or self.image_format.unbroken_tokens <= widest_chunk(self.config):
+            return self.config
+        return replace(self.config, prefill_buckets=None, prefill_chunk_size=self.image_format.unbroken_tokens)
+
+    @cached_property
+    def image_format(self) -> ImageFormat | None:
+        return ImageFormat.of(self.vision.config) if self.vision else None
 
     @property
     def encoder_length(self) -> int:
@@ -78,7 +96,7 @@ class Blueprint:
     def decoders(self, ops: Ops, rank: int, dtype: torch.dtype) -> dict[str, Decoder]:
         """One rank's decoders, without weights, under the names in `checkpoints`."""
         decoder = partial(_make_decoder, ops=ops, rank=rank, dtype=dtype, copies_tied_head=self.copies_tied_head)
-        target = decoder(self.checkpoint, self.config)
+        target = decoder(self.checkpoint, self._target_config)
         if self.draft is None:
             return {"target": target}
         if self.has_predictor:
@@ -86,25 +104,33 @@ class Blueprint:
             return {"target": target, "draft": Predictor(self.draft, self._draft_config, target)}
         return {"target": target, "draft": decoder(self.draft, self._draft_config, vocab_size=target.vocab_size)}
 
+    def networks(self, ops: Ops, rank: int, dtype: torch.dtype) -> dict[str, Decoder | Tower]:
+        """The decoders, and the tower if there is one."""
+        networks: dict[str, Decoder | Tower] = dict(self.decoders(ops, rank, dtype))
+        if self.vision is not None:
+            networks["vision"] = tower_type(self.vision.config)(self.vision, self.config, ops, rank, dtype)
+        return networks
+
     @property
     def checkpoints(self) -> dict[str, Checkpoint]:
-        """The checkpoints as the graphs read them, by the name of the decoder that each fills."""
+        """The checkpoints as the graphs read them, by the name of the network that each fills."""
         stored = {"target": (self.checkpoint, self.config)}
         if self.draft:
             stored["draft"] = self.draft, self._draft_config
-        return {
+        decoders = {
             name: Quantized(checkpoint, config.torch_dtype) if config.quantization else checkpoint
             for name, (checkpoint, config) in stored.items()
         }
+        return decoders | {"vision": self.vision} if self.vision else decoders
 
     @property
     def has_sampler(self) -> bool:
         """Whether the graphs choose tokens. A fused draft always does."""
         return self.config.on_device_sampling or self.is_fused
 
-    def _contents(self) -> Iterator[tuple[Checkpoint, Decoder, list[Source]]]:
+    def _contents(self) -> Iterator[tuple[Checkpoint, Decoder | Tower, list[Source]]]:
         """Every tensor that each decoder takes from its checkpoint, whole."""
-        for name, decoder in self.decoders(Ops(), 0, self.config.torch_dtype).items():
+        for name, decoder in self.networks(Ops(), 0, self.config.torch_dtype).items():
             whole = {stored.name: stored for _, _, source in decoder.sources() for stored in source.stored()}
             yield self.checkpoints[name], decoder, list(whole.values())
 
@@ -147,7 +173,8 @@ class Blueprint:
             checkpoint.rewritten(place)
 
     def _places(self, folder: Path) -> list[tuple[Checkpoint, Path]]:
-        return list(zip(self.checkpoints.values(), (folder, folder / DRAFT_FOLDER), strict=False))
+        places = {"target": folder, "draft": folder / DRAFT_FOLDER, "vision": folder / VISION_FOLDER}
+        return [(checkpoint, places[name]) for name, checkpoint in self.checkpoints.items()]
 
 
 def _make_decoder(checkpoint: Checkpoint, config: NxDNeuronConfig, **arguments: Any) -> Decoder:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ..config import NxDNeuronConfig
 from ..modeling.families import takes_audio
 from ..modeling.state import DEFAULT_CHUNK
+from ..modeling.vision.towers import max_patches
 from .blueprint import Blueprint
 
 DECODER_PROMPT_WIDTH = 32  # behind an encoder, a prompt is mostly a few tokens
@@ -19,6 +20,7 @@ class Buckets(NamedTuple):
     batches: Sequence[int]  # rows of a decode step
     minimise_graphs: bool = False  # leave out the graphs that save the least padding
     encoder_widths: Sequence[int] = ()
+    vision_widths: Sequence[int] = ()  # in patches
 
     def resolve(self, blueprint: Blueprint) -> "Buckets":
         """The config's buckets, with these as the defaults. All but the widths always end at the full size."""
@@ -33,6 +35,7 @@ class Buckets(NamedTuple):
             contexts=_up_to(config.cache_buckets or self.contexts, config.sequence_length),
             batches=_up_to(config.batch_buckets or self.batches, config.batch_size),
             encoder_widths=self._encoder_widths(blueprint),
+            vision_widths=self._vision_widths(blueprint),
         )
 
     def _encoder_widths(self, blueprint: Blueprint) -> list[int]:
@@ -49,6 +52,15 @@ class Buckets(NamedTuple):
         return _up_to(
             [16, 32, 64, 96, 128, 192, *(step << shift for shift in range(6, 15) for step in (4, 5, 6, 7))], length
         )
+
+    def _vision_widths(self, blueprint: Blueprint) -> Sequence[int]:
+        image_format = blueprint.image_format
+        if image_format is None:
+            return []
+        if image_format.tile or blueprint.config.vision_buckets:
+            return blueprint.config.vision_buckets or [image_format.tile_patches]
+        tokens = (256,) if self.minimise_graphs else (64, 128, 256, 384, 512, 768)
+        return _up_to([count * image_format.merge**2 for count in tokens], max_patches(image_format, blueprint.config))
 
 
 def few_buckets(config: NxDNeuronConfig) -> Buckets:

@@ -11,6 +11,8 @@ from ..modeling.decoder import Activations, Decoder
 from ..modeling.layers import frozen, stored_type
 from ..modeling.lora import LoraTables
 from ..modeling.state import HiddenStateRing, RewindLimit, SlotState, TokenHistory
+from ..modeling.vision.splice import Splice
+from ..modeling.vision.tower import Tower
 from ..ops import Ops, Placement
 from ..sampling.device import DeviceSampler
 from ..sampling.params import Settings
@@ -26,6 +28,8 @@ class StaticModel(nn.Module):
 
     target: Decoder
     draft: Any  # a Decoder or a Predictor, if the blueprint has a draft
+    vision: Tower  # if it has a tower
+    splice: Splice
     history: TokenHistory  # if it `has_sampler`
     hidden_states: HiddenStateRing  # if it `has_predictor`
 
@@ -35,8 +39,10 @@ class StaticModel(nn.Module):
         self.ops = ops
         self.has_sampler = blueprint.has_sampler
         self.has_predictor = blueprint.has_predictor
-        for name, decoder in blueprint.decoders(ops, rank, dtype).items():
-            self.add_module(name, decoder)
+        for name, network in blueprint.networks(ops, rank, dtype).items():
+            self.add_module(name, network)
+        if blueprint.vision is not None:
+            self.splice = Splice(self.target, blueprint.vision.config)
         if self.config.max_loras:
             self.target.add_lora_tables()
         if self.has_predictor:

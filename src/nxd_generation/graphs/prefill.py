@@ -57,10 +57,12 @@ class PrefillGraph(SamplingGraph):
     def forward(self, model: StaticModel, inputs: TokenInputs) -> SampledOutputs:
         return self._prefill(model, inputs, embeds=None)
 
-    def _prefill(self, model: StaticModel, inputs: TokenInputs, embeds: Tensor | None) -> SampledOutputs:
+    def _prefill(
+        self, model: StaticModel, inputs: TokenInputs, embeds: Tensor | None, at: Placement | None = None
+    ) -> SampledOutputs:
         tokens = inputs.tokens.long()
         spans = Spans.unpack(inputs.spans)
-        at = self._place_chunk(model, spans)
+        at = at or self._place_chunk(model, spans)
         last = at_least(spans.counts - 1, 0)
         logits, activations = model.run_target(tokens, at, last, embeds)
         if inputs.sampling is None:

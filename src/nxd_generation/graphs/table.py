@@ -12,6 +12,7 @@ from .decode import DecodeGraph, VerifyGraph
 from .embed import EmbedGraph
 from .encode import DraftEncodeGraph, EncodeGraph
 from .fused import FusedGraph
+from .images import ImagePrefillGraph, VisionGraph
 from .packed import FirstPackedGraph, PackedGraph
 from .prefill import DraftPrefillGraph, EmbedsPrefillGraph, FirstPrefillGraph, PrefillGraph, ScoreGraph
 
@@ -27,6 +28,8 @@ GRAPH_TYPES: tuple[type[Graph], ...] = (
     FirstPrefillGraph,
     PrefillGraph,
     EncodeGraph,
+    VisionGraph,
+    ImagePrefillGraph,
     CopyGraph,
     EmbedsPrefillGraph,
     ScoreGraph,

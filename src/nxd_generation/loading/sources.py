@@ -15,12 +15,13 @@ from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel
 
 from ..backends.base import Backend
 from ..config import CONFIG_FILE, DTYPES, NxDNeuronConfig, read_json
-from ..graphs.blueprint import DRAFT_FOLDER, Blueprint
+from ..graphs.blueprint import DRAFT_FOLDER, VISION_FOLDER, Blueprint
 from ..messages import check_choice, logger
 from ..modeling.checkpoint import WEIGHTS_FILE, Checkpoint, ConfigOnly, ModelCheckpoint
 from ..modeling.families import is_listed, takes_audio, text_model_config
 from ..modeling.pooling import Pooling
 from ..modeling.support import T5_LENGTH, check_architecture, check_target, max_positions
+from ..modeling.vision.configs import has_tower
 from ..planning import host
 from ..planning.plan import check_fit
 from . import unlisted
@@ -34,9 +35,12 @@ from .configs import GENERATION_CONFIG_FILE, MODEL_CONFIG_FILE, read_config, rea
 from .hub import ModelFolder
 from .manifest import MANIFEST_FILE
 from .pooling import has_pooling, read_pooling
+from .processor import PROCESSOR_FILES
+from .processor_files import LazyProcessor
 from .reuse import SavedCompile, refusal
 from .saved import SavedFolder, is_saved_model
 from .tokenizer import have_same_tokens, read_adapted_tokenizer, read_tokenizer, tokenizer_of
+from .tower import FolderTower, ModelTower
 from .weights import FolderCheckpoint, shard_names
 
 DEFAULT_MAX_LENGTH = 4096
@@ -55,6 +59,7 @@ class ModelSource(ABC):
     origin: dict[str, Any]  # `checkpoint_id` and `checkpoint_revision`
     stored: NxDNeuronConfig | None = None  # the shapes that it was saved with
     draft: "ModelSource | None" = None
+    vision_config: PretrainedConfig | None = None  # the whole model's, if it has a tower
     _adapter: FittedAdapter | None = None  # to merge; `config` is then the merged model's
 
     @abstractmethod
@@ -68,6 +73,20 @@ class ModelSource(ABC):
     @abstractmethod
     def tokenizer(self) -> Any:
         """The model's tokenizer, or None."""
+
+    @abstractmethod
+    def _tower(self) -> Checkpoint | None:
+        """The tower's weights, if there is a `vision_config`. None if the files lack them."""
+
+    def processor(self) -> LazyProcessor:
+        return LazyProcessor()
+
+    def prefer_text(self) -> None:
+        """Leave out the tower, unless the model was compiled and saved with it."""
+        self.vision_config = None
+
+    def _wants_tower(self, config: NxDNeuronConfig) -> bool:
+        return self.vision_config is not None and config.max_num_images != 0
 
     def pooling(self) -> Pooling:
         """How its embeddings are pooled."""
@@ -118,7 +137,8 @@ class ModelSource(ABC):
     def outline(self, config: NxDNeuronConfig) -> Blueprint:
         """The blueprint without weights."""
         draft = ConfigOnly(self.draft.config) if self.draft else None
-        blueprint = Blueprint(ConfigOnly(self.config), config, draft)
+        vision = ConfigOnly(self.vision_config) if self._wants_tower(config) else None
+        blueprint = Blueprint(ConfigOnly(self.config), config, draft, vision=vision)
         if not is_listed(self.config):
             unlisted.check_layout(blueprint)
         return blueprint
@@ -138,7 +158,8 @@ class ModelSource(ABC):
             checkpoint = self._merged_checkpoint(config, config.quantization)
             draft_quantization = config.quantization or config.draft_quantization
             draft = self.draft._merged_checkpoint(config, draft_quantization) if self.draft else None
-        blueprint = Blueprint(checkpoint, config, draft)
+            vision = self._tower() if self._wants_tower(config) else None
+        blueprint = Blueprint(checkpoint, config, draft, vision=vision)
         blueprint.check_weights()
         if not is_listed(self.config):
             unlisted.compare_with_transformers(blueprint)
@@ -160,11 +181,15 @@ class MemorySource(ModelSource):
         self.origin = {}
         self.config = text_model_config(model.config)
         self.config.dtype = model.dtype
+        self.vision_config = model.config if has_tower(model.config) else None
         if adapter is not None:
             self._take_adapter(adapter)
 
     def checkpoint(self) -> Checkpoint:
         return ModelCheckpoint(self._model)
+
+    def _tower(self) -> Checkpoint:
+        return ModelTower(self._model)
 
     def generation_config(self) -> GenerationConfig:
         return copy.deepcopy(self._model.generation_config)
@@ -204,6 +229,8 @@ class FolderSource(ModelSource):
                 self.stored = _read_optimum_export(self._folder.path)
             self.whole_config = read_config(self._folder.path) if config is None else config
         self.config = self._stored_config = text_model_config(self.whole_config)
+        if has_tower(self.whole_config):
+            self.vision_config = self.whole_config
         self.origin = {
             "checkpoint_id": self.stored.checkpoint_id if self.stored else str(model_id),
             "checkpoint_revision": self.stored.checkpoint_revision if self.stored else hub_options.get("revision"),
@@ -225,6 +252,12 @@ class FolderSource(ModelSource):
         self._compiled = SavedCompile(self._folder.path, saved.manifest.backend, self.stored)
         if f"{DRAFT_FOLDER}/{MODEL_CONFIG_FILE}" in saved.manifest.files:
             self.draft = FolderSource(self._folder.path / DRAFT_FOLDER)
+        if f"{VISION_FOLDER}/{MODEL_CONFIG_FILE}" in saved.manifest.files:
+            self.vision_config = read_config(self._folder.path / VISION_FOLDER)
+
+    def prefer_text(self) -> None:
+        if self._saved is None:
+            super().prefer_text()
 
     def _reading(self) -> AbstractContextManager[None]:
         return self._saved.reading() if self._saved else contextlib.nullcontext()
@@ -259,6 +292,21 @@ class FolderSource(ModelSource):
             if self._saved is not None:
                 self._saved.manifest.check(self._saved.manifest.large_files)
             return FolderCheckpoint(folder, self._stored_config, may_lack_head=has_pooling(self._pooling_folder))
+
+    def _tower(self) -> Checkpoint | None:
+        folder = self.weights_folder()
+        tower = FolderTower(folder / VISION_FOLDER if self._saved else folder, self.vision_config)
+        if tower.is_empty:
+            logger.warning("%s has no weights for its vision tower, so the model takes only text.", folder)
+            return None
+        return tower
+
+    def processor(self) -> LazyProcessor:
+        if self.vision_config is None:
+            return super().processor()
+        with self._reading():
+            self._folder.fetch(PROCESSOR_FILES)
+            return LazyProcessor(self._folder.path)
 
     def generation_config(self) -> GenerationConfig:
         return read_generation_defaults(

@@ -27,22 +27,27 @@ class FolderCheckpoint(Checkpoint):
     """Quantised matrices are expanded as they are read, so `config` is that of the unquantised model."""
 
     def __init__(self, folder: Path, config: PretrainedConfig, may_lack_head: bool = False) -> None:
-        self.folder = folder.resolve()
-        self.config = text_model_config(config)
-        self._scheme = take_scheme(self.config)
-        self._family = family_of(self.config)
-        self._embedding = f"{self._family.embedding}.weight"
-        self._list_tensors()
+        self._open(folder, text_model_config(config))
         self.is_tied = bool(self.config.tie_word_embeddings) and not self._has_own_head()
         if may_lack_head and not self.is_tied and not self.holds(HEAD) and not self.holds(HEAD + INT8):
             logger.warning("%s is an embedding model without a head: `embed` works, but it generates nonsense.", folder)
             self.is_tied = True
 
+    def _open(self, folder: Path, config: PretrainedConfig) -> None:
+        self.folder = folder.resolve()
+        self.config = config
+        self._scheme = take_scheme(config)
+        self._family = family_of(config)
+        self._embedding = f"{self._family.embedding}.weight"
+        self._list_tensors()
+
+    def _own_keys(self, keys: Collection[str]) -> dict[str, str]:
+        return text_model_keys(keys, self._family)
+
     def _list_tensors(self) -> None:
         self._files = {key: file for file in map(TensorFile, _weight_files(self.folder)) for key in file.keys}
         parts = gather_parts(self._files) if self._scheme else {key: {} for key in self._files}
-        keys = text_model_keys(parts, self._family)
-        self._weights = {name: _Stored(key, parts[key]) for name, key in keys.items()}
+        self._weights = {name: _Stored(key, parts[key]) for name, key in self._own_keys(parts).items()}
         # A tied pair is stored once, under either of its names.
         if self.config.tie_word_embeddings and self.holds(HEAD) and not self.holds(self._embedding):
             self._weights[self._embedding] = self._weights.pop(HEAD)

@@ -116,8 +116,11 @@ class ModelCheckpoint(Checkpoint):
             raise ValueError(f"{type(model).__name__} has no language-model head; load a class that generates.")
         self.is_tied = head.weight is model.get_input_embeddings().weight
         state = as_published(self.config.model_type, model.state_dict())
-        self.tensors = {name: state[key] for name, key in text_model_keys(state, family_of(self.config)).items()}
-        self._versions = {name: _version(tensor) for name, tensor in self.tensors.items()}
+        self._share({name: state[key] for name, key in text_model_keys(state, family_of(self.config)).items()})
+
+    def _share(self, tensors: dict[str, Tensor]) -> None:
+        self.tensors = tensors
+        self._versions = {name: _version(tensor) for name, tensor in tensors.items()}
 
     def check_all_used(self, used: Collection[str]) -> None:
         unused = describe_unused(self.tensors, used)

@@ -6,9 +6,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoModelForSpeechSeq2Seq, PretrainedConfig
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSpeechSeq2Seq,
+    PretrainedConfig,
+)
 
 from ..compat import scales_decoder_outputs
+from .vision.configs import has_tower, text_part
 
 # Heads that predict several tokens from a target's state. They cannot run alone.
 PREDICTORS = ("gemma4_assistant", "gemma4_unified_assistant")
@@ -127,6 +134,8 @@ def is_listed(config: PretrainedConfig) -> bool:
 
 def auto_class(config: PretrainedConfig) -> Any:
     """transformers' class that builds the model with its head."""
+    if has_tower(config):
+        return AutoModelForImageTextToText
     if not config.is_encoder_decoder:
         return AutoModelForCausalLM
     return AutoModelForSpeechSeq2Seq if takes_audio(config) else AutoModelForSeq2SeqLM
@@ -145,7 +154,7 @@ def sliding_windows(config: PretrainedConfig) -> tuple[int, ...]:
 
 def text_model_config(config: PretrainedConfig) -> PretrainedConfig:
     """The config of the part that runs here: a copy of `config`, or of its text model's."""
-    text = copy.deepcopy(config.text_config if config.model_type in MULTIMODAL else config)
+    text = text_part(config) if has_tower(config) or config.model_type in MULTIMODAL else copy.deepcopy(config)
     text.dtype = text.dtype or config.dtype
     if getattr(config, "quantization_config", None):  # it is stated once, for the whole model
         text.quantization_config = config.quantization_config

@@ -198,8 +198,11 @@ class Rotary(nn.Module):
         self.repeats = cos.shape[-1] > len(getattr(self, f"{prefixes[0]}frequencies"))
 
     def forward(self, x: Tensor, position_ids: Tensor, layer_type: str | None = None) -> tuple[Tensor, Tensor]:
-        prefix = f"{layer_type}_" if layer_type else ""
-        angles = position_ids[..., None].float() * getattr(self, f"{prefix}frequencies")
+        return self.rotate(x, position_ids[..., None].float(), f"{layer_type}_" if layer_type else "")
+
+    def rotate(self, x: Tensor, positions: Tensor, prefix: str = "") -> tuple[Tensor, Tensor]:
+        """The cosines and sines, in x's type, at float32 positions (batch, width, 1 or frequencies)."""
+        angles = positions * getattr(self, f"{prefix}frequencies")
         if self.repeats:
             angles = torch.cat([angles, angles], -1)
         scale = self.scales[prefix]

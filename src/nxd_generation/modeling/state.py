@@ -22,11 +22,15 @@ def cache_length(positions: int) -> int:
     return _whole_blocks(positions) + ALIGNMENT
 
 
+def widest_chunk(config: NxDNeuronConfig) -> int:
+    return max(config.prefill_buckets or [config.prefill_chunk_size or DEFAULT_CHUNK])
+
+
 def ring_size(window: int, config: NxDNeuronConfig) -> int:
     """The window, and room for the most that one call writes. It is 0 if the whole sequence takes no more."""
     if config.output_attentions:  # their columns are positions
         return 0
-    chunk = max(config.prefill_buckets or [config.prefill_chunk_size or DEFAULT_CHUNK])
+    chunk = widest_chunk(config)
     # A fused round starts a token early, and a multi-token predictor reads one position further back.
     round_ = config.speculation_length + 3
     size = _whole_blocks(window + max(chunk, round_, SCORE_WIDTH if config.prompt_scoring else 0))

@@ -11,7 +11,8 @@ _HEAD_KEYS = (HEAD, "embed_out.weight", "proj_out.weight", f"language_model.{HEA
 # Some checkpoints, GPT-2's among them, were saved from the model without its head.
 _BASE_PREFIXES = ("model.", "transformer.", "gpt_neox.")
 # Where a checkpoint that also sees and hears keeps its text model.
-_TEXT_MODEL_PREFIXES = ("model.language_model.", "language_model.model.")
+_TEXT_MODEL_PREFIXES = ("model.language_model.", "language_model.model.", "model.text_model.")
+_TOWER_PREFIXES = ("vision_model.", "connector.", "vision_tower.", "multi_modal_projector.", "visual.")
 # Constants that older checkpoints hold, and a tied head.
 _NOT_WEIGHTS = (".inv_freq", ".attn.bias", ".attention.bias", ".masked_bias", HEAD)
 _NAMES_SHOWN = 3
@@ -27,7 +28,14 @@ def text_model_keys(keys: Collection[str], family: Family) -> dict[str, str]:
             return inside | head
     aliases = [key for alias in family.embedding_aliases for key in spellings(f"{alias}.weight") if key in keys]
     embedding = {f"{family.embedding}.weight": aliases[0]} if aliases else {}
-    return embedding | {key: key for key in keys if key not in (*_HEAD_KEYS, *aliases)} | head
+    others = {*_HEAD_KEYS, *aliases, *tower_keys(keys).values()}
+    return embedding | {key: key for key in keys if key not in others} | head
+
+
+def tower_keys(keys: Collection[str]) -> dict[str, str]:
+    """The same for the weights of its vision tower."""
+    names = {key.removeprefix("model.").replace("vision_tower.vision_model.", "vision_tower."): key for key in keys}
+    return {name: key for name, key in names.items() if name.startswith(_TOWER_PREFIXES)}
 
 
 def spellings(name: str) -> list[str]:

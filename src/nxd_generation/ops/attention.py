@@ -74,6 +74,12 @@ def attend(
     return _mix(query.transpose(0, 2), [one_row], params).transpose(0, 1)
 
 
+def attend_within(query: Tensor, key: Tensor, value: Tensor, count: Tensor, scale: float) -> Tensor:
+    """See `Ops.attention_within`."""
+    visible = torch.arange(key.shape[2], device=key.device) < count[:, None, None]
+    return _mix(query, [_Part(key, value, visible, bias=None)], AttentionParams(scale))
+
+
 def _attend_by_slot(query: Tensor, keys: Tensor, values: Tensor, at: Placement, params: AttentionParams) -> Tensor:
     """A packed call, one slot's tokens at a time. This reads values, so it is only for tensors on the host."""
     mixed = []

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import int4
-from .attention import AttentionParams, NewTokens, attend, attention_weights
+from .attention import AttentionParams, NewTokens, attend, attend_within, attention_weights
 from .placement import ALIGNMENT, Placement, SlotCopy
 
 
@@ -69,6 +69,13 @@ class Ops:
         Without `new`, the cache holds this call's tokens too.
         """
         return attend(query, keys, values, at, params, new)
+
+    def attention_within(self, query: Tensor, key: Tensor, value: Tensor, count: Tensor, scale: float) -> Tensor:
+        """Attention without a cache, in which every token sees the first count (1,).
+
+        query, key, value: (1, heads, width, dim). Gives (1, width, heads, dim).
+        """
+        return attend_within(query, key, value, count, scale)
 
     def attention_weights(self, query: Tensor, keys: Tensor, at: Placement, params: AttentionParams) -> Tensor:
         """What `attention` mixes the values by, in a cache that holds this call's tokens too.
@@ -131,6 +138,10 @@ class HostOps(Ops):
 
     def cumsum(self, x: Tensor) -> Tensor:
         return x.cumsum(-1)
+
+    def attention_within(self, query: Tensor, key: Tensor, value: Tensor, count: Tensor, scale: float) -> Tensor:
+        real = slice(int(count))
+        return F.scaled_dot_product_attention(query, key[:, :, real], value[:, :, real], scale=scale).transpose(1, 2)
 
     def only_if(self, needed: Tensor, compute: Callable[[], Tensor], otherwise: Tensor) -> Tensor:
         return compute() if needed.any() else otherwise

@@ -27,6 +27,7 @@ class Placement:
     is_first: bool = False  # the tokens start their sequence, so nothing is cached before them
     is_packed: bool = False  # the width is 1, and consecutive rows of one slot are consecutive tokens
     is_bidirectional: bool = False  # an encoder's: a token sees up to `positions`, which may lie after it
+    last_seen: Tensor | None = None  # (batch, width), if some tokens see later ones, as those of Gemma's images do
     window: int = 0  # how many positions a token attends to; 0 for all
     ring: int = 0  # if not 0, position p is cached in entry p % ring
 
@@ -61,7 +62,7 @@ class Placement:
     @cached_property
     def visible_after_write(self) -> Tensor:
         """The entries that each token sees, in a cache that holds this call's tokens too; (batch, width, context)."""
-        return self._visible_up_to(self.positions)
+        return self._visible_up_to(self.positions if self.last_seen is None else self.last_seen)
 
     @cached_property
     def visible_before_write(self) -> Tensor:
@@ -79,7 +80,8 @@ class Placement:
         if self.is_bidirectional:
             return columns <= self.positions[:, :1, None]
         distance = (columns[:, None] - columns)[None]
-        return (distance >= 0) & (distance < self.window) if self.window else distance >= 0
+        visible = distance >= 0 if self.last_seen is None else distance >= (self.positions - self.last_seen)[..., None]
+        return visible & (distance < self.window) if self.window else visible
 
     def _visible_up_to(self, newest: Tensor) -> Tensor:
         """newest: (batch, 1 or width), the last position that counts as cached."""

@@ -99,13 +99,14 @@ def optimises_layout(blueprint: Blueprint, target: str) -> bool:
     """By default only where AWS's own models show it to work.
 
     The SDK compiles its layout graph for one physical core, with unknown effect on a pair of them. And it rewrites
-    every graph for the layout of decoding, which shares almost no weight with an encoder's. Adapters are written
-    to their tables as those were traced.
+    every graph for the layout of decoding, which shares almost no weight with an encoder or a tower. Adapters are
+    written to their tables as those were traced.
     """
     wanted = blueprint.config.optimize_weight_layout
     if wanted is not None:
         return wanted
-    return logical_core_size(target) == 1 and not blueprint.encoder_length and not blueprint.config.max_loras
+    has_encoder = blueprint.encoder_length or blueprint.vision is not None
+    return logical_core_size(target) == 1 and not has_encoder and not blueprint.config.max_loras
 
 
 def as_planned(blueprint: Blueprint, target: str) -> Blueprint:

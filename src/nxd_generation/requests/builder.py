@@ -173,6 +173,7 @@ class RequestBuilder:
             must_repeat=options.must_repeat,
             prefix_reuse=options.prefix_reuse,
             cache_salt=options.cache_salt,
+            images=prompt.images,
         )
         if shared.confidence_threshold is not None:
             request.confidence_window = ConfidenceWindow(options.window_size, shared.confidence_threshold)

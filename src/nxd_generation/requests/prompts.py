@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from torch import Tensor
 
+from ..modeling.vision.images import Image
 from ..runners.capabilities import Capabilities
 from ..runners.encoder_input import EncoderInput
 from ..sampling.params import Processor
 from ..text.prompts import PromptTooLong
+from .images import read_images
 from .options import Options
 
 
@@ -23,6 +26,8 @@ class Prompt:
     encoder_input: EncoderInput | None = None  # then `tokens` are the decoder's
     past: Sequence[tuple[Tensor, Tensor]] = ()  # see Request
     processors: Mapping[str, Processor] = field(default_factory=dict)  # its own, by their place in the host's order
+    image_inputs: Mapping[str, Any] = field(default_factory=dict)  # what a processor gave beside these tokens
+    images: Sequence[Image] = ()  # made of those
 
 
 def start_token(options: Options) -> int:
@@ -35,6 +40,11 @@ def start_token(options: Options) -> int:
 
 def for_model(prompt: Prompt, options: Options, capabilities: Capabilities) -> Prompt:
     """The checked prompt. If the model has an encoder, a front end's plain tokens are for that."""
+    if prompt.image_inputs:
+        (images,) = read_images([prompt.tokens], prompt.image_inputs, capabilities)
+        prompt = replace(prompt, images=images)
+    if prompt.images and prompt.is_scored:
+        raise ValueError("`echo` and `prompt_logprobs` cannot be used with images. Leave them out.")
     if not capabilities.max_encoder_length:
         check_prompt(prompt.tokens, capabilities)
         return prompt

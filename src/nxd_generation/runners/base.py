@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from ..modeling.lora import Adapter
+from ..modeling.vision.images import Image
 from ..sampling.params import SamplingParams
 from ..stats import Stats
 from .activations import ActivationLog
@@ -47,6 +48,7 @@ class Row:
     is_riding: bool = False  # it is a running row's decode step, in a prefill call
     encoder_input: EncoderInput | None = None  # a prefill encodes it first, unless the slot holds it
     activations: ActivationLog | None = None  # for the runner to add to
+    images: Sequence[Image] = ()  # the prompt's
 
 
 @dataclass(slots=True)

@@ -6,6 +6,8 @@ from typing import Any
 from ..config import NxDNeuronConfig
 from ..modeling.families import sliding_windows, takes_audio
 from ..modeling.support import encoder_length
+from ..modeling.vision.images import ImageFormat
+from ..modeling.vision.towers import DEFAULT_MAX_IMAGES, max_patches
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,14 +32,19 @@ class Capabilities:
     windows: tuple[int, ...] = ()  # with `returns_attentions`, each layer's sliding window, or 0
     max_encoder_length: int = 0  # 0 without an encoder
     takes_audio: bool = False
+    image_format: ImageFormat | None = None  # None without a vision tower
+    max_images: int = 0  # pictures in a prompt
+    max_image_patches: int = 0  # 0 where images come as tiles of one size
     max_loras: int = 0  # how many different adapters can run at once
 
     @classmethod
-    def of_graphs(cls, config: NxDNeuronConfig, model_config: Any) -> "Capabilities":
-        """Those of our own graphs. They follow from the two configs, so they are known before anything loads.
+    def of_graphs(cls, config: NxDNeuronConfig, model_config: Any, vision_config: Any = None) -> "Capabilities":
+        """Those of our own graphs. They follow from the configs, so they are known before anything loads.
 
-        The runner adds how calls can be shared, which depends on the back end.
+        `vision_config` is the whole model's, if it has a tower. The runner adds how calls can be shared, which
+        depends on the back end.
         """
+        image_format = ImageFormat.of(vision_config) if vision_config and config.max_num_images != 0 else None
         return cls(
             num_slots=config.batch_size,
             capacity=config.sequence_length,
@@ -56,6 +63,9 @@ class Capabilities:
             windows=sliding_windows(model_config) if config.output_attentions else (),
             max_encoder_length=encoder_length(model_config, config),
             takes_audio=takes_audio(model_config),
+            image_format=image_format,
+            max_images=(config.max_num_images or DEFAULT_MAX_IMAGES) if image_format else 0,
+            max_image_patches=max_patches(image_format, config) if image_format and not image_format.tile else 0,
             max_loras=config.max_loras,
         )
 

@@ -2,8 +2,10 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,16 +16,20 @@ from ..graphs.decode import DecodeGraph, VerifyGraph
 from ..graphs.embed import EmbedGraph
 from ..graphs.encode import DraftEncodeGraph, EncodeGraph
 from ..graphs.fused import FusedGraph
+from ..graphs.images import ImagePrefillGraph, VisionGraph
 from ..graphs.packed import FirstPackedGraph, PackedGraph
 from ..graphs.prefill import DraftPrefillGraph, EmbedsPrefillGraph, PrefillGraph, ScoreGraph
 from ..graphs.table import GraphTable
 from ..modeling.lora import Adapter
+from ..modeling.vision.images import Image
+from ..modeling.vision.spans import chunk_end, within
 from ..sampling.params import SamplingParams
 from ..stats import Stats
 from .base import Outcome, Reader, Row, Scored
 from .calls import GraphCaller, Launch
 from .capabilities import Capabilities
 from .costs import Costs
+from .images import ImageFeatures
 from .packing import pack_pieces, pack_sampling, pack_step
 from .pieces import Piece, cut_to_fill, group_whole
 from .rewinds import Rewinds
@@ -46,8 +52,9 @@ class GraphRunner(GraphCaller):
         self.config = backend.config
         self.graphs = backend.graphs
         self._table = GraphTable(self.graphs)
+        vision = self.blueprint.vision
         self.capabilities = replace(
-            Capabilities.of_graphs(self.config, self.blueprint.checkpoint.config),
+            Capabilities.of_graphs(self.config, self.blueprint.checkpoint.config, vision and vision.config),
             can_share_prefill=any(isinstance(graph, PackedGraph) for graph in self.graphs),
             mixed_widths=self._table.widths(PackedGraph),
         )
@@ -56,6 +63,7 @@ class GraphRunner(GraphCaller):
         self._rewinds = Rewinds(backend.meta_model.rewind_limits())
         self._draft_rewinds = Rewinds(backend.meta_model.rewind_limits(of_draft=True))
         self._is_loaded = False
+        self._image_features = ImageFeatures()
         self._encoded: dict[tuple[type[Graph], int], _Encoded] = {}  # by the graph that wrote it, and by slot
 
     def weight_bytes(self) -> int:
@@ -92,7 +100,7 @@ class GraphRunner(GraphCaller):
     def prefill(self, rows: Sequence[Row], stats: Stats) -> list[Outcome]:
         chosen: dict[int, Outcome] = {}  # by slot
         shared = set()
-        for graph_type, pieces in self._shared_calls([row for row in rows if row.embeds is None]):
+        for graph_type, pieces in self._shared_calls([row for row in rows if self._prefill_type(row) is PrefillGraph]):
             chosen |= self._run_packed(graph_type, pieces, stats)
             shared |= {piece.row.slot for piece in pieces}
         for row in (row for row in rows if row.slot not in shared):
@@ -167,12 +175,27 @@ class GraphRunner(GraphCaller):
         if log is not None:
             log.record_encoder(self._fetch_activations(outputs, log, stats), given.length)
 
+    def _encode_image(self, image: Image, stats: Stats) -> np.ndarray:
+        """Its features (tokens, size)."""
+        graph = self._table.find(VisionGraph, width=image.num_patches)
+        inputs = graph.idle_inputs(self.blueprint)
+        inputs.values[0, : image.num_patches], inputs.places[0, : image.num_patches] = image.patches()
+        inputs.grid[0] = (image.rows, image.columns)
+        features = self._fetch(self._run(graph, inputs, stats).features, stats)[0].numpy()
+        stats.encoder_positions += graph.width
+        return features[image.tower_order().argsort()]
+
+    def _prefill_type(self, row: Row) -> type[PrefillGraph]:
+        if row.embeds is not None:
+            return EmbedsPrefillGraph
+        images = within(row.images, row.start, len(row.tokens))
+        # A draft that cannot read the target's images takes their tokens for text.
+        return ImagePrefillGraph if images and images[0].format == self.capabilities.image_format else PrefillGraph
+
     def _prefill_target(self, row: Row, stats: Stats) -> SampledOutputs:
         """Gives the last chunk's outputs."""
         self._encode(EncodeGraph, row, stats)
-        for outputs, span in self._prefill_chunks(
-            PrefillGraph if row.embeds is None else EmbedsPrefillGraph, row, stats
-        ):
+        for outputs, span in self._prefill_chunks(self._prefill_type(row), row, stats):
             self._log_activations(outputs, [(row, 0, span)], stats)
         return outputs
 
@@ -182,6 +205,9 @@ class GraphRunner(GraphCaller):
         start = row.start
         while True:
             graph, count = self._table.next_chunk(graph_type, start, len(row.tokens))
+            if graph_type is ImagePrefillGraph:
+                count = chunk_end(row.images, start, start + count) - start
+                graph = self._table.find(graph_type, width=count, context=start + count)
             rewinds.write(row.slot, start, count)
             stop = start + count
             is_last = stop == len(row.tokens)
@@ -193,6 +219,9 @@ class GraphRunner(GraphCaller):
                 inputs.embeds[0, :count] = row.embeds[start:stop].numpy()
                 if row.params.unknown_tokens:
                     inputs.tokens[0, :count] = -1
+            if graph_type is ImagePrefillGraph:
+                encode = partial(self._encode_image, stats=stats)
+                self._image_features.fill(inputs, row.slot, row.images, range(start, stop), encode)
             if is_last and not (row.is_partial or row.wants_logits) and inputs.sampling is not None:
                 assert isinstance(graph, SamplingGraph)
                 pack_sampling(inputs.sampling, graph, [row], [0])

@@ -179,7 +179,7 @@ def attention(
     *,
     rounds: bool = False,
 ) -> Words:
-    """bias (heads, 2 * reach + 1) goes by a key's distance from query_positions (batch, width).
+    """bias (heads, 2 * reach + 1) goes by a key's distance from query_positions (batch, width). So does the window.
 
     With `rounds`, the products with a cache of bfloat16 or int8 may be in bfloat16.
     """
@@ -206,11 +206,11 @@ def attention(
 
 
 def _bias(table: Tensor | None, query_positions: Tensor | None, heads: int, shape: Sequence[int]) -> Words:
-    if table is None or query_positions is None:
+    if query_positions is None:
         return [0, 0, 0]
-    reach = table.shape[-1] // 2
+    reach = 0 if table is None else table.shape[-1] // 2
     return [
-        _address(table, "bias", (heads, 2 * reach + 1)),
+        0 if table is None else _address(table, "bias", (heads, 2 * reach + 1)),
         _address(query_positions, "query_positions", shape, torch.int64),
         reach,
     ]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...modeling.state import cache_length
 from ...ops import AttentionParams, HostOps, NewTokens, Placement, SlotCopy
 from ..distributed import all_gather, all_reduce
 from . import instructions
@@ -25,6 +26,10 @@ class TracedOps(HostOps):
     tracer: Tracer
     panel: int  # the kernels'
     rounds = False  # whether the inputs of a product may be rounded
+
+    def __init__(self, degree: int = 1) -> None:
+        super().__init__(degree)
+        self._scratch: dict[tuple[int, ...], Tensor] = {}
 
     def record(self, op: Any, args: Sequence[Any], shape: Sequence[int]) -> Tensor:
         """Gives the operation's float32 result."""
@@ -62,13 +67,29 @@ class TracedOps(HostOps):
     ) -> Tensor:
         assert new is None, "the kernels write first"
         batch, heads, width, dim = query.shape
-        args = [keys, values, at.slots, at.positions, query, at.window, at.ring]
+        last_seen = at.positions if at.last_seen is None else at.last_seen
+        args = [keys, values, at.slots, last_seen, query, at.window, at.ring]
         args += [params.scale, params.softcap, params.sinks]
         if params.bias is not None:
             args += [params.bias.table, at.rotary_positions]
+        elif at.last_seen is not None:
+            args += [None, at.positions]
         return self.record(
             Kernel(partial(instructions.attention, rounds=self.rounds)), args, (batch, width, heads, dim)
         )
+
+    def attention_within(self, query: Tensor, key: Tensor, value: Tensor, count: Tensor, scale: float) -> Tensor:
+        """The kernels attend only to a cache, so all calls of one shape share a scratch one."""
+        _, heads, width, dim = key.shape
+        shape = (1, heads, cache_length(width), dim)
+        if shape not in self._scratch:
+            self._scratch[shape] = torch.zeros(2, *shape, dtype=torch.float32)
+        keys, values = self._scratch[shape]
+        columns = torch.arange(width)[None]
+        last = (count - 1).expand(1, width).contiguous()
+        at = Placement(torch.zeros(1, dtype=torch.long), last, columns, columns, columns >= 0, width, row_is_slot=True)
+        self.write_cache(keys, values, key, value, at)
+        return self.attention(query, keys, values, at, AttentionParams(scale))
 
     def attention_weights(self, query: Tensor, keys: Tensor, at: Placement, params: AttentionParams) -> Tensor:
         """The kernel never holds them all, so PyTorch works them out from the keys in their plain layout."""

@@ -42,7 +42,7 @@ def run(args: Namespace) -> int:
     if args.push_to_hub is not None and sharing.is_first_process():
         sharing.check_folder(folder)
         repository = sharing.Repository(args.push_to_hub, args.private)
-    model = model_class(source.config)(source, config, backend, load=False)
+    model = model_class(source)(source, config, backend, load=False)
     model.save_pretrained(args.output)
     say(f"Saved {args.output} for `{model.backend}` in {time.perf_counter() - began:.1f} s.")
     say(_describe_slots(model.neuron_config, model.config))

@@ -13,7 +13,7 @@ struct Attention {
     double scale, softcap;
     const float* sinks;          // (heads,), or null
     const float* bias;           // (heads, 2 * reach + 1), by a key's distance from its query; or null
-    const Int* query_positions;  // (batch, width), for the bias
+    const Int* query_positions;  // (batch, width), for the bias and the window; or null if no query sees ahead
     Int reach;
     Int rounds;  // whether the products may be in bfloat16
 };
@@ -66,7 +66,9 @@ struct Band {
         for (Int q = 0, stop = 0; q < count; q++) {
             // Padding is at position 0. It takes that of the token before it, which keeps its tile's range short.
             stop = larger(q % MAX_ROWS || op.window ? stop : 0, op.cache.positions[token(op, q)] + 1);
-            spans[q] = {op.window ? larger(0, stop - op.window) : 0, stop};
+            const Int ahead =
+                op.query_positions ? op.cache.positions[token(op, q)] - op.query_positions[token(op, q)] : 0;
+            spans[q] = {op.window ? larger(0, stop - ahead - op.window) : 0, stop};
             all = all.with(spans[q]);
         }
         return all;

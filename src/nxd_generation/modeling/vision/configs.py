@@ -1,0 +1,40 @@
+"""Which checkpoints have a vision tower that runs here, and the config of their text model."""
+
+import copy
+
+from transformers import CONFIG_MAPPING, PretrainedConfig
+
+from ...compat import rope_settings, with_one_rotary_axis
+
+# Apart from their rotary axes, which splice.py adds, these text models are the plain families'.
+_PLAIN_FAMILIES = {"qwen2_vl": "qwen2", "qwen2_5_vl": "qwen2", "qwen3_vl": "qwen3"}
+QWEN = (*_PLAIN_FAMILIES, "qwen3_5", "qwen3_5_moe")
+IDEFICS = ("idefics3", "smolvlm")
+WITH_TOWER = (*IDEFICS, "gemma3", *QWEN)
+
+
+def has_tower(config: PretrainedConfig) -> bool:
+    return config.model_type in WITH_TOWER
+
+
+def text_part(config: PretrainedConfig) -> PretrainedConfig:
+    """A copy of the config of the text model inside, as that of a model with a head of its own."""
+    text = copy.deepcopy(config.text_config)
+    if config.model_type in _PLAIN_FAMILIES:
+        values = with_one_rotary_axis(text.to_dict())
+        values["tie_word_embeddings"] = config.tie_word_embeddings or values.get("tie_word_embeddings", False)
+        for name in ("model_type", "architectures"):
+            values.pop(name, None)
+        return CONFIG_MAPPING[_PLAIN_FAMILIES[config.model_type]](**values)
+    if config.model_type in IDEFICS:
+        text.tie_word_embeddings = config.tie_word_embeddings
+        text.architectures = None
+    return text
+
+
+def rotary_sections(config: PretrainedConfig) -> list[int]:
+    """How many of a Qwen model's rotary frequencies follow time, rows and columns."""
+    (rope,) = rope_settings(config.text_config)
+    if "mrope_section" not in rope:
+        raise ValueError(f"The config of this `{config.model_type}` has no `mrope_section`. Download the model again.")
+    return rope["mrope_section"]

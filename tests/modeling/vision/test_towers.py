@@ -1,0 +1,76 @@
+import pytest
+import torch
+
+from nxd_generation import Draft, Drafter, NeuronModelForCausalLM, NeuronModelForImageTextToText
+from tests import tiny
+from tests.tiny import as_for_a_chip, build_model, neuron_config, tiny_model
+from tests.vision_models import (
+    Picture,
+    assert_same_logits,
+    compile_model,
+    each_family,
+    make_prompt,
+    mixed_prompts,
+    reference,
+    run,
+    transformers_inputs,
+)
+
+
+@pytest.mark.parametrize("backend", ["eager", "cpu"])
+@pytest.mark.parametrize("family", each_family())
+def test_every_family_equals_transformers_with_no_image_one_or_several(family, backend):
+    """Its chunks are narrower than an image. Then each row takes a slot that another kind of row has used."""
+    ours = compile_model(tiny_model(family), backend, prefill_buckets=[8], batch_buckets=[4])
+    assert_same_logits(tiny_model(family), ours)
+    assert_same_logits(tiny_model(family), ours, mixed_prompts(family)[::-1], side="right")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", each_family())
+def test_every_family_equals_transformers_in_the_form_that_a_chip_gets(family):
+    with as_for_a_chip():
+        ours = compile_model(tiny_model(family), prefill_buckets=[4, 24], cache_buckets=[32])
+    assert_same_logits(tiny_model(family), ours)
+    assert_same_logits(tiny_model(family), ours, mixed_prompts(family)[::-1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", each_family())
+def test_every_family_survives_rejected_drafts_and_a_save(family, tmp_path):
+    model, prompts = tiny_model(family), mixed_prompts(family)[1:]
+    model.save_pretrained(tmp_path / "theirs")
+    config = neuron_config(sequence_length=96, speculation_length=4)
+    exported = NeuronModelForImageTextToText.export(tmp_path / "theirs", config, backend="eager")
+    exported.save_pretrained(tmp_path / "ours")
+    ours = NeuronModelForImageTextToText.from_pretrained(tmp_path / "ours", backend="eager", allow_compile=False)
+    expected = reference(model, prompts, max_new_tokens=12)
+
+    class HalfRight(Drafter):
+        def propose(self, rows):
+            return [Draft([(prompts[row.slot].tokens + expected[row.slot])[len(row.tokens)], 0, 0]) for row in rows]
+
+    output = run(ours, family, prompts, max_new_tokens=12, drafter=HalfRight())
+    assert output.answers == expected and 10 <= output.stats.accepted_tokens < output.stats.drafted_tokens
+
+    text_only = NeuronModelForCausalLM.from_pretrained(tmp_path / "theirs", config, backend="eager")
+    assert not any(graph.kind == "vision" for graph in text_only.engine.runner.graphs)
+    assert_same_logits(model, text_only, mixed_prompts(family)[:1])
+
+
+@pytest.mark.parametrize("family", each_family())
+def test_tiny_models_notice_their_images(family):
+    model = tiny_model(family)
+    one, other = (make_prompt(family, Picture(seed), 3) for seed in (0, 3))
+    assert one.tokens == other.tokens
+    logits = [model(**transformers_inputs(model, prompt)).logits[0, -1] for prompt in (one, other)]
+    assert (logits[0] - logits[1]).abs().max() > 0.05
+
+
+@pytest.mark.parametrize(("family", "size"), [("gemma3", 20), ("idefics3", 30)])
+def test_a_tile_may_have_a_margin_or_a_side_whose_fractions_round(family, size):
+    """SigLIP at 384 pixels has both: 27 patches of 14, and 6 pixels that it does not read."""
+    model = build_model(family, vision_config={"image_size": size, "vision_use_head": True})
+    tokens = make_prompt(family, 2, [tiny.VOCAB - 1] * (size // 6) ** 2, 2).tokens
+    prompt = make_prompt(family, tokens)._replace(pixels=[torch.randn(1, 3, size, size)])
+    assert_same_logits(model, compile_model(model), [prompt])
