@@ -89,7 +89,7 @@ class Image:
     @cached_property
     def identity(self) -> tuple[int, int, bytes]:
         """Equal for equal images in the same place. Their tokens are all one id, and say nothing."""
-        return self.start, self.rows, hashlib.sha256(np.ascontiguousarray(self.pixels)).digest()
+        return self.start, self.rows, hashlib.sha256(np.ascontiguousarray(self.pixels).data).digest()
 
     def token_places(self) -> np.ndarray:
         """Each token's row and column; (tokens, 2)."""
