@@ -30,7 +30,7 @@ from .adapters.config import ADAPTER_CONFIG_FILE
 from .adapters.files import PeftAdapter
 from .adapters.folders import check_named_base, find_base
 from .adapters.in_memory import is_adapted, take_apart
-from .adapters.merged import merge
+from .adapters.merged import merge, merge_tower
 from .configs import GENERATION_CONFIG_FILE, MODEL_CONFIG_FILE, read_config, read_generation_defaults
 from .hub import ModelFolder
 from .manifest import MANIFEST_FILE
@@ -113,6 +113,12 @@ class ModelSource(ABC):
             return checkpoint
         return merge(checkpoint, self._adapter, torch.float32 if quantization else config.torch_dtype)
 
+    def _merged_tower(self, config: NxDNeuronConfig) -> Checkpoint | None:
+        tower = self._tower() if self._wants_tower(config) else None
+        if tower is None or self._adapter is None:
+            return tower
+        return merge_tower(tower, self._adapter, config.torch_dtype)
+
     def with_draft(self: Source, draft_model: Any, **hub_options: Any) -> Source:
         """Fuse in `draft_model`, unless that is None. `hub_options` are the target's."""
         if draft_model is None:
@@ -158,7 +164,7 @@ class ModelSource(ABC):
             checkpoint = self._merged_checkpoint(config, config.quantization)
             draft_quantization = config.quantization or config.draft_quantization
             draft = self.draft._merged_checkpoint(config, draft_quantization) if self.draft else None
-            vision = self._tower() if self._wants_tower(config) else None
+            vision = self._merged_tower(config)
         blueprint = Blueprint(checkpoint, config, draft, vision=vision)
         blueprint.check_weights()
         if not is_listed(self.config):

@@ -31,6 +31,7 @@ class Adapter:
     """One version of an adapter, in the host's memory. It equals only itself, whatever name it is loaded under."""
 
     factors: Mapping[str, LowRank]  # by the name of the weight that each adds to
+    changes_tower: bool = False  # that part of it cannot be swapped in, so it serves only text
 
     @property
     def rank(self) -> int:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from ..graphs.base import Graph
 from ..graphs.blueprint import Blueprint
+from ..graphs.images import VisionGraph
 from ..graphs.model import StaticModel
 from ..modeling.decoder import Decoder
 from ..modeling.experts import Mixture
@@ -28,6 +29,7 @@ class Footprint:
         self.slot_bytes = model.state_bytes() // config.batch_size
 
         self._decoder = model.target
+        self._tower = model.vision if blueprint.vision else None
         modules = list(model.target.modules())
         self._caches = [module for module in modules if isinstance(module, KVCache | SourceCache)]
         self._mixtures = [module for module in modules if isinstance(module, Mixture)]
@@ -46,6 +48,9 @@ class Footprint:
 
     def activation_bytes(self, graph: Graph) -> int:
         """A few float32 copies of the largest tensors: attention scores, the MLP's inside, and the logits."""
+        if self._tower is not None and isinstance(graph, VisionGraph):
+            widest = max(module.out_features for module in self._tower.layers.modules() if isinstance(module, Linear))
+            return 4 * graph.width * (2 * self._tower.own_heads.size * graph.width + 4 * widest)
         decoder = self._decoder
         steps = graph.num_scored(self.blueprint.config.batch_size)
         per_token = 2 * decoder.heads * graph.context + 4 * self._widest

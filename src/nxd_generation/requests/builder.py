@@ -75,6 +75,11 @@ class RequestBuilder:
         for prompt, max_length, negative, seed, adapter in zip(
             prompts, max_lengths, negatives, seeds, adapters, strict=True
         ):
+            if prompt.images and adapter is not None and adapter.changes_tower:
+                raise ValueError(
+                    "This adapter changes the vision tower too, which cannot swap adapters, so it takes no images "
+                    "here. Merge it in, by passing it to `from_pretrained` or the command in place of the model."
+                )
             processors = host_processors(options, prompt, max_length, self.capabilities.vocab_size)
             samples = []
             for index in range(options.num_return_sequences):

@@ -35,6 +35,7 @@ REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "disable_compile": ((False,), _COMPILED),
     "position_ids": ((), "positions follow from `attention_mask`"),
     "token_type_ids": ((), "call the tokenizer with `return_token_type_ids=False`"),
+    "pixel_values": ((), "images need NeuronModelForImageTextToText, and a checkpoint with a vision tower"),
     "seq_ids": ((), "generate() assigns the slots; call `forward` to choose them"),
     "decoder_input_ids": ((), "only an encoder-decoder model has them"),
     "synced_gpus": ((False,), "tensor-parallel ranks already run in step"),

@@ -89,7 +89,7 @@ class GraphCaller(Runner):
             if row.activations is not None:
                 seen = seen or self._fetch_activations(outputs, row.activations, stats)
                 source_length = row.encoder_input.length if row.encoder_input else 0
-                row.activations.record(seen, index, span.start, len(span), source_length)
+                row.activations.record(seen, index, span.start, len(span), source_length, row.images)
 
     def _fetch_activations(self, outputs: Any, log: ActivationLog, stats: Stats) -> Activations:
         fetched = {}

@@ -12,6 +12,7 @@ from ..graphs.copy import CopyGraph
 from ..graphs.embed import EmbedGraph
 from ..graphs.encode import FRAMES_PER_POSITION, DraftEncodeGraph, EncodeGraph
 from ..graphs.fused import FusedGraph
+from ..graphs.images import VisionGraph
 from ..graphs.model import StaticModel
 from ..graphs.prefill import DraftPrefillGraph, ScoreGraph
 from ..modeling.attention import CachedAttention, SharedAttention
@@ -23,6 +24,7 @@ from ..modeling.families import takes_audio
 from ..modeling.layers import Embedding, Linear, SplitNorm, stored_type
 from ..modeling.lora import LoraTables
 from ..modeling.state import KVCache, SourceCache
+from ..modeling.vision.tower import Tower
 
 FLOAT32 = 4  # bytes
 NOTHING = Costs(0, 0, 0, 0, 0, 0, 0, 0, 0)
@@ -41,6 +43,8 @@ def least_costs(model: StaticModel, graph: Graph) -> Costs:
     if isinstance(graph, EncodeGraph):
         network = model.draft if isinstance(graph, DraftEncodeGraph) else model.target
         return _Pass(network, graph, graph.width, scored=0).encoder_costs()
+    if isinstance(graph, VisionGraph):
+        return _tower_costs(model.vision, graph.width)
     if isinstance(graph, EmbedGraph):
         return _Pass(model.target, graph, graph.width, scored=0).costs()
     scored = graph.num_scored(model.config.batch_size)
@@ -51,6 +55,25 @@ def least_costs(model: StaticModel, graph: Graph) -> Costs:
     chooses = isinstance(graph, ScoreGraph) or (isinstance(graph, SamplingGraph) and model.has_sampler)
     gathers = len(passes) if chooses and model.ops.degree > 1 else 0  # of the logits, one for each pass
     return _total([*passes, replace(NOTHING, operations=gathers, sampler_collectives=gathers)])
+
+
+def _tower_costs(tower: Tower, patches: int) -> Costs:
+    """Its layers take every patch, and its projection every token. A window's patches attend only to each other."""
+    in_layers = set(tower.layers.modules())
+    tokens = patches // tower.format.merge**2
+    linears = [module for module in tower.modules() if isinstance(module, Linear)]
+    products = sum((patches if each in in_layers else tokens) * each.in_features * each.out_features for each in linears)
+    seen = sum(min(reach or patches, patches) for reach in tower.reaches())
+    collectives = sum(each.is_partial for each in linears) if tower.ops.degree > 1 else 0
+    return replace(
+        NOTHING,
+        operations=len(linears) + 2 * len(tower.layers) + collectives,
+        flops=2 * products + 4 * patches * seen * tower.own_heads.size * tower.head_dim,
+        weights_read=sum(each.weight.numel() for each in linears) * tower.dtype.itemsize,
+        written=FLOAT32 * tokens * tower.format.num_features * tower.config.text_config.hidden_size,
+        largest_temporary=patches * tower.size * tower.dtype.itemsize,
+        layer_collectives=collectives,
+    )
 
 
 def _draft_step(model: StaticModel, graph: Graph) -> Costs:

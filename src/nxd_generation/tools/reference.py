@@ -13,10 +13,13 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ..graphs.encode import FRAMES_PER_POSITION, EncodeGraph
+from ..loading.configs import read_config
 from ..loading.weights import FolderCheckpoint
+from ..modeling.checkpoint import Checkpoint
 from ..modeling.families import auto_class, family_of, takes_audio
 from ..modeling.quantization import Quantized
 from ..modeling.reference import reference_model
+from ..modeling.vision.configs import has_tower
 from ..ops.int4 import GROUP
 from .internals import internals_of
 
@@ -45,9 +48,9 @@ class Reference:
         transformers.logging.disable_progress_bar()
         if isinstance(checkpoint, Quantized):
             dtype = torch.float32 if compiled.backend == "cpu" else compiled.dtype
-            self.model = reference_model(checkpoint, blueprint.quantised_names()).to(dtype)
-        elif not isinstance(checkpoint, FolderCheckpoint) or checkpoint.expanded:
-            self.model = reference_model(checkpoint)
+            self.model = reference_model(checkpoint, blueprint.quantised_names(), blueprint.vision).to(dtype)
+        elif not _loads_as_it_is(checkpoint) or blueprint.vision:
+            self.model = reference_model(checkpoint, tower=blueprint.vision)
             for weight in self.model.parameters():  # not the rotary frequencies, which stay in float32
                 weight.data = weight.data.to(compiled.dtype)
         else:
@@ -89,6 +92,13 @@ class Reference:
         """The logits (steps, vocabulary) that come before each token of `answer`."""
         options = {} if self.model.config.is_encoder_decoder else {"logits_to_keep": len(answer)}
         return self.run(prompt, prompt + answer[:-1], **options).logits[0, -len(answer) :].float()
+
+
+def _loads_as_it_is(checkpoint: Checkpoint) -> bool:
+    """Whether transformers can read the text model from the checkpoint's own files."""
+    if not isinstance(checkpoint, FolderCheckpoint) or checkpoint.expanded:
+        return False
+    return not has_tower(read_config(checkpoint.folder))
 
 
 def _round(x: Tensor, dtype: str | None) -> Tensor:

@@ -12,12 +12,14 @@ from torch import Tensor
 
 from ..generation.mixin import NxDGenerationMixin
 from ..graphs.encode import EncodeGraph
+from ..graphs.images import VisionGraph
 from ..graphs.packed import FirstPackedGraph, PackedGraph
 from ..messages import progress
 from ..modeling.families import takes_audio
 from ..planning.host import local_target
 from ..sampling.params import SamplingParams
 from .adapters import merge_into, random_adapter
+from .images import ImageInputs, image_prompts, next_logits
 from .internals import internals_of
 from .padding import pad_prompts
 from .reference import START, Reference, source_for
@@ -32,6 +34,7 @@ ROUNDING_ALLOWANCE = 3  # times the error that transformers itself makes when it
 COPY_TOLERANCE = 0.05  # of the largest logit: two graphs round differently, and a wrong cache changes everything
 STATE_TOLERANCE = 1e-3  # of the largest hidden state, weight or entry of an embedding, in float32
 STATE_TOKENS = 64
+IMAGE_TOLERANCE = 0.1  # of the largest logit, in 16 bits
 ADAPTER_TOLERANCE = 0.3  # of the most that the adapter changes a logit, in 16 bits
 SAMPLER_TOLERANCE = 1e-3  # in probability
 SAMPLERS: dict[str, dict[str, Any]] = {
@@ -118,6 +121,10 @@ def verify_model(model: Any, weights_folder: Path, new_tokens: int, max_length: 
         # One sensitive position can set a tolerance that a wrong graph would pass.
         ours, theirs = (_typical_error(each, expected) for each in (torch.stack([a.logits for a in answers]), rounded))
         state_checks["typical error"] = ours <= ROUNDING_ALLOWANCE * theirs
+    if with_images := image_prompts(model, prompts[-1], min(longest_prompt, internals_of(model).max_prompt_length)):
+        state_checks["images"] = all(
+            _image_matches(model, reference, each) for each in progress(with_images, "Comparing images")
+        )
     if config.max_loras:
         state_checks["adapter"] = _adapter_matches(model, reference, prompts[len(prompts) // 2], steps)
     internals = internals_of(model)
@@ -140,7 +147,7 @@ def _make_prompts(model: Any, longest: int, new_tokens: int) -> list[list[int]]:
     longest = min(longest, internals.max_prompt_length)
     wanted = {1}
     encoders = [graph for graph in internals.graphs if isinstance(graph, EncodeGraph)]
-    for graph in set(internals.graphs) - set(encoders):
+    for graph in (graph for graph in internals.graphs if not isinstance(graph, EncodeGraph | VisionGraph)):
         wanted |= {graph.width, graph.context - new_tokens // 2}
         if isinstance(graph, FirstPackedGraph):
             wanted.add(graph.width + 1)  # the shortest that needs another graph
@@ -284,6 +291,16 @@ def _states_match(model: Any, reference: Reference, prompt: list[int]) -> dict[s
         pairs["embedding"] = (model.embed([prompt])[0], model.pooling.pool(theirs.hidden_states[-1][0]))
     tolerance = STATE_TOLERANCE if internals_of(model).is_exact else COPY_TOLERANCE
     return {name: bool((a - b).abs().max() <= tolerance * b.abs().max()) for name, (a, b) in pairs.items()}
+
+
+def _image_matches(model: Any, reference: Reference, inputs: ImageInputs) -> bool:
+    """Whether the first decode step after a prompt with an image gives transformers' logits."""
+    options: dict[str, Any] = {"max_new_tokens": 2, "use_model_defaults": False, "num_assistant_tokens": 0}
+    options["suppress_tokens"] = [reference.model.config.image_token_id]
+    output = model.generate(**inputs, output_logits=True, return_dict_in_generate=True, **options)
+    expected = next_logits(reference.model, inputs | {"input_ids": output.sequences[:, :-1]})
+    share = STATE_TOLERANCE if internals_of(model).is_exact else IMAGE_TOLERANCE
+    return bool((output.logits[-1][0] - expected).abs().max() <= share * expected.abs().max())
 
 
 def _adapter_matches(model: Any, reference: Reference, prompt: list[int], steps: int) -> bool:

@@ -12,7 +12,7 @@ from ...compat import skip_initialisation
 from ...modeling.checkpoint import ModelCheckpoint
 from ...modeling.families import Family, auto_class, family_of
 from ...modeling.schemes import take_scheme
-from ...modeling.weight_names import HEAD, spellings, text_model_keys
+from ...modeling.weight_names import HEAD, spellings, text_model_keys, tower_keys
 from .changes import Change
 from .config import MERGE_WITH_PEFT, AdapterConfig
 
@@ -23,6 +23,7 @@ Shapes = dict[str, tuple[int, ...]]
 class FittedAdapter:
     changes: dict[str, Change]  # by the names that a Checkpoint reads
     config: PretrainedConfig  # of the merged model, which may have more tokens and a head of its own
+    tower_changes: dict[str, Change]  # those of a vision tower
 
 
 class BaseModel:
@@ -42,7 +43,8 @@ class BaseModel:
     def fit(self, changes: Mapping[str, Change], adapter: AdapterConfig) -> FittedAdapter:
         """Raises ValueError if the adapter is for another model."""
         own = {self._own_name(name): changes[key] for name, key in text_model_keys(changes, self._family).items()}
-        if not own:
+        of_tower = {name: changes[key] for name, key in tower_keys(changes).items() if not changes[key].is_nothing}
+        if not (own or of_tower):
             raise ValueError("It changes nothing in the model that generates the text. Save it again with PEFT.")
         if self._config.is_encoder_decoder and self._embedding in own:
             raise ValueError(f"It changes the embedding that the encoder and the decoder share. {MERGE_WITH_PEFT}.")
@@ -55,13 +57,13 @@ class BaseModel:
             config.vocab_size = len(table)
             shapes = shapes | {name: (len(table), shapes[name][1]) for name in (self._embedding, HEAD)}
         for name, change in own.items():
-            _check_shapes(name, change, shapes[name], self._family)
+            check_shapes(name, change, shapes[name], self._family)
         if config.vocab_size != self._config.vocab_size and own.get(HEAD, Change()).whole is None:
             raise ValueError(
                 "It has more tokens than its base, but no head. Save it with `save_embedding_layers=True`."
             )
         self._check_has_all_layers(own, adapter)
-        return FittedAdapter(own, config)
+        return FittedAdapter(own, config, of_tower)
 
     def _own_name(self, name: str) -> str:
         if name not in self._names:
@@ -98,7 +100,7 @@ def _share_with_head(changes: dict[str, Change], embedding: str, adapter: Adapte
     return not (table.low_rank or head.low_rank) and all(map(torch.equal, table.tensors, head.tensors))
 
 
-def _check_shapes(name: str, change: Change, stored: tuple[int, ...], family: Family) -> None:
+def check_shapes(name: str, change: Change, stored: tuple[int, ...], family: Family) -> None:
     shape = stored[::-1] if family.is_transposed(name) else stored
     fits = change.whole is None or change.whole.shape == stored
     if change.low_rank is not None:

@@ -35,6 +35,11 @@ class Change:
         factors = self.low_rank[:2] if self.low_rank else ()
         return [each for each in (self.whole, *factors, self.magnitudes, self.token_rows) if each is not None]
 
+    @property
+    def is_nothing(self) -> bool:
+        """As for the layers of a vision tower that training on text alone never reached."""
+        return len(self.tensors) == 2 and self.low_rank is not None and not self.low_rank.b.any()
+
     def apply(self, matrix: Tensor) -> Tensor:
         """All that comes after `whole`, for matrix (outputs, inputs). Gives a float32 copy."""
         merged = matrix.to(torch.float32, copy=True)

@@ -26,7 +26,7 @@ class PeftAdapter:
     def fit(self, base: BaseModel) -> FittedAdapter:
         with naming(self.label):
             fitted = base.fit(read_changes(self.tensors, self.config, self.scales), self.config)
-            for name, change in fitted.changes.items():
+            for name, change in (fitted.changes | fitted.tower_changes).items():
                 if not all(tensor.is_floating_point() and tensor.isfinite().all() for tensor in change.tensors):
                     raise ValueError(f"Its tensors for `{name}` are not all finite floats. Use an earlier checkpoint.")
             return fitted

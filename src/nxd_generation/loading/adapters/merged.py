@@ -1,7 +1,7 @@
 """A checkpoint with an adapter merged into each weight as it is read."""
 
 import copy
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor
@@ -11,19 +11,17 @@ from ...messages import logger
 from ...modeling.checkpoint import Checkpoint, View
 from ...modeling.families import family_of
 from ...modeling.weight_names import HEAD
-from .base_model import FittedAdapter
+from .base_model import FittedAdapter, check_shapes
+from .changes import Change
 
 
 class Merged(View):
     """The sums are float32, and are then rounded to `dtype`."""
 
-    def __init__(self, checkpoint: Checkpoint, adapter: FittedAdapter, dtype: torch.dtype) -> None:
+    def __init__(self, checkpoint: Checkpoint, changes: Mapping[str, Change], dtype: torch.dtype) -> None:
         super().__init__(checkpoint)
         self.config = copy.deepcopy(checkpoint.config)
-        self.config.vocab_size = adapter.config.vocab_size
-        self.config.tie_word_embeddings = adapter.config.tie_word_embeddings
-        self.is_tied = checkpoint.is_tied and adapter.config.tie_word_embeddings
-        self._changes = adapter.changes
+        self._changes = changes
         self._dtype = dtype
         self._family = family_of(self.config)
 
@@ -51,4 +49,14 @@ def merge(checkpoint: Checkpoint, adapter: FittedAdapter, dtype: torch.dtype) ->
             "`torch_dtype` to float32, or load the adapter into its base with `max_loras`.",
             dtype_name(dtype),
         )
-    return Merged(checkpoint, adapter, dtype)
+    merged = Merged(checkpoint, adapter.changes, dtype)
+    merged.config.vocab_size = adapter.config.vocab_size
+    merged.config.tie_word_embeddings = adapter.config.tie_word_embeddings
+    merged.is_tied = checkpoint.is_tied and adapter.config.tie_word_embeddings
+    return merged
+
+
+def merge_tower(tower: Checkpoint, adapter: FittedAdapter, dtype: torch.dtype) -> Merged:
+    for name, change in adapter.tower_changes.items():
+        check_shapes(name, change, tuple(tower.outline(name).shape), family_of(tower.config))
+    return Merged(tower, adapter.tower_changes, dtype)

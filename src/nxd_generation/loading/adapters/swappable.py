@@ -38,9 +38,12 @@ class SwappableReader:
         }
 
     def read(self, adapter: PeftAdapter) -> Adapter:
-        changes = adapter.fit(self._base).changes
+        fitted = adapter.fit(self._base)
         with naming(adapter.label):
-            swappable = Adapter({name: self._low_rank(name, change) for name, change in changes.items()})
+            if not fitted.changes:
+                raise ValueError(f"It changes only the vision tower, which cannot swap adapters. {_MERGE}.")
+            factors = {name: self._low_rank(name, change) for name, change in fitted.changes.items()}
+            swappable = Adapter(factors, changes_tower=bool(fitted.tower_changes))
             if swappable.rank > self._config.max_lora_rank:
                 raise ValueError(
                     f"Its rank is {swappable.rank}, and the model's `max_lora_rank` is {self._config.max_lora_rank}. "

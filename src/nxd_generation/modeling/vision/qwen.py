@@ -44,11 +44,10 @@ class QwenTower(Tower):
         if self.format.window:
             to_near = rotated(partial(_attend_in_windows, _window_mask(patches, self.format.window)))
 
-        global_layers = getattr(visual, "fullatt_block_indexes", ())
         deep_layers = list(getattr(visual, "deepstack_visual_indexes", ()))
         deep_features = []
-        for index, layer in enumerate(self.layers):
-            hidden = self._run_layer(layer, hidden, to_all if index in global_layers else to_near)
+        for index, (layer, reach) in enumerate(zip(self.layers, self.reaches(), strict=True)):
+            hidden = self._run_layer(layer, hidden, to_near if reach else to_all)
             if index in deep_layers:
                 deep_features.append(visual.deepstack_merger_list[deep_layers.index(index)](hidden[0]))
         return torch.cat([visual.merger(hidden[0]), *deep_features], -1)[None]

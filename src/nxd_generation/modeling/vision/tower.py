@@ -90,6 +90,11 @@ class Tower(nn.Module, ABC):
     def layers(self) -> Any:
         return self.model.get_submodule(self.layers_path)
 
+    def reaches(self) -> list[int]:
+        """For each layer, the patches in one of its windows, or 0 if it attends to all."""
+        global_layers = getattr(self.config.vision_config, "fullatt_block_indexes", ())
+        return [0 if index in global_layers else self.format.window**2 for index in range(len(self.layers))]
+
     def sources(self) -> Iterator[tuple[nn.Module, str, Source]]:
         """Each parameter that comes from the checkpoint: its module, its name there, and where to read it."""
         for path, module in self.model.named_modules():

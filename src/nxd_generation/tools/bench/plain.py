@@ -10,7 +10,9 @@ import torch
 import transformers
 from torch import Tensor
 
+from ...loading.configs import read_config
 from ...messages import progress
+from ...modeling.families import auto_class
 
 OURS = "nxd_generation"
 BASELINE = "transformers float32"
@@ -60,7 +62,8 @@ def measure_plain(
     contenders = {OURS: model}
     if baseline_folder is not None:
         transformers.logging.disable_progress_bar()
-        contenders[BASELINE] = transformers.AutoModelForCausalLM.from_pretrained(baseline_folder, dtype=torch.float32)
+        kind = auto_class(read_config(baseline_folder))
+        contenders[BASELINE] = kind.from_pretrained(baseline_folder, dtype=torch.float32)
         _time_call(contenders[BASELINE], input_ids, new_tokens=2)
 
     samples: dict[str, list[Rates]] = {name: [] for name in contenders}
