@@ -62,7 +62,9 @@ def _tower_costs(tower: Tower, patches: int) -> Costs:
     in_layers = set(tower.layers.modules())
     tokens = patches // tower.format.merge**2
     linears = [module for module in tower.modules() if isinstance(module, Linear)]
-    products = sum((patches if each in in_layers else tokens) * each.in_features * each.out_features for each in linears)
+    products = sum(
+        (patches if each in in_layers else tokens) * each.in_features * each.out_features for each in linears
+    )
     seen = sum(min(reach or patches, patches) for reach in tower.reaches())
     collectives = sum(each.is_partial for each in linears) if tower.ops.degree > 1 else 0
     return replace(

@@ -1,10 +1,15 @@
+import json
+
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from nxd_generation import Draft, Drafter, NeuronModelForCausalLM, NeuronModelForImageTextToText
 from tests import tiny
 from tests.tiny import as_for_a_chip, build_model, neuron_config, tiny_model
 from tests.vision_models import (
+    FAMILIES,
+    IMAGE,
     Picture,
     assert_same_logits,
     compile_model,
@@ -71,6 +76,20 @@ def test_tiny_models_notice_their_images(family):
 def test_a_tile_may_have_a_margin_or_a_side_whose_fractions_round(family, size):
     """SigLIP at 384 pixels has both: 27 patches of 14, and 6 pixels that it does not read."""
     model = build_model(family, vision_config={"image_size": size, "vision_use_head": True})
-    tokens = make_prompt(family, 2, [tiny.VOCAB - 1] * (size // 6) ** 2, 2).tokens
+    tokens = make_prompt(family, 2, [IMAGE] * (size // 6) ** 2, 2).tokens
     prompt = make_prompt(family, tokens)._replace(pixels=[torch.randn(1, 3, size, size)])
     assert_same_logits(model, compile_model(model), [prompt])
+
+
+def test_qwens_published_layout_loads(tmp_path):
+    """Its config has the text model's values at the top, and its weights have no `language_model` in their names."""
+    model = build_model("qwen2_5_vl", tie_word_embeddings=True, text_config={"tie_word_embeddings": True})
+    settings = FAMILIES["qwen2_5_vl"]
+    values = settings["text_config"] | {name: x for name, x in settings.items() if name != "text_config"}
+    values |= {"model_type": "qwen2_5_vl", "vocab_size": tiny.VOCAB, "image_token_id": IMAGE}
+    values |= {"tie_word_embeddings": True, "sliding_window": 4, "use_sliding_window": False, "eos_token_id": None}
+    (tmp_path / "config.json").write_text(json.dumps(values))
+    weights = {name.replace("language_model.", "model."): x for name, x in model.model.state_dict().items()}
+    save_file(weights, tmp_path / "model.safetensors")
+    config = neuron_config(sequence_length=96)
+    assert_same_logits(model, NeuronModelForImageTextToText.from_pretrained(tmp_path, config, "eager"))

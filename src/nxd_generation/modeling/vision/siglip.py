@@ -49,6 +49,7 @@ class GemmaTower(_Siglip):
         del self.model.language_model
         siglip = self.model.vision_tower
         siglip = self.model.vision_tower = getattr(siglip, "vision_model", siglip)  # as weight_names.py spells it
+        del siglip.embeddings.position_ids  # a buffer, which would pass for state
         if siglip.use_head:  # it pools for contrastive training
             self.idle_weights = [name for name, _ in siglip.head.named_parameters("vision_tower.head")]
             del siglip.head
