@@ -8,17 +8,15 @@ The engines take turns. Each run has an input of its own, since a slot would not
 
 import argparse
 import io
-import statistics
 import subprocess
 import tempfile
-import time
-from collections.abc import Callable, Sequence
 from pydoc_data.topics import topics
 from typing import Any
 
 import ctranslate2
 import torch
 import transformers
+from in_turns import Engine, compare
 
 from nxd_generation import NeuronModelForSeq2SeqLM, NeuronModelForSpeechSeq2Seq
 from nxd_generation.speech.audio import SAMPLE_RATE, read_audio
@@ -33,8 +31,6 @@ SPEECH = (
 )
 DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
 TOPICS = ("types", "execmodel", "objects", "import", "comparisons", "calls", "assignment")  # of Python's reference
-
-Engine = Callable[[Any], list[int]]  # from an input to the tokens of its text
 
 
 def converted(name: str, folder: str) -> str:
@@ -93,25 +89,6 @@ def summary_engines(folder: str) -> tuple[dict[str, Engine], list[Any]]:
 
 def threads() -> int:
     return torch.get_num_threads()
-
-
-def compare(engines: dict[str, Engine], inputs: Sequence[Any], runs: int) -> None:
-    seconds: dict[str, list[float]] = {name: [] for name in engines}
-    tokens: dict[str, list[list[int]]] = {name: [] for name in engines}
-    for given in inputs[: runs + 1]:
-        for name, engine in engines.items():
-            began = time.perf_counter()
-            tokens[name].append(engine(given))
-            seconds[name].append(time.perf_counter() - began)
-    for name in engines:
-        timed = seconds[name][1:]  # the first run warms up
-        ratios = [theirs / ours for theirs, ours in zip(timed, seconds["ours"][1:], strict=True)]
-        same = sum(a == b for a, b in zip(tokens[name], tokens["transformers"], strict=True))
-        print(
-            f"  {name:18} {statistics.median(timed):6.2f} s, {statistics.median(ratios):.2f} x our time "
-            f"({min(ratios):.2f} to {max(ratios):.2f}); tokens {[len(each) for each in tokens[name][1:]]}; "
-            f"{same} of {runs + 1} answers are transformers'"
-        )
 
 
 def main() -> None:

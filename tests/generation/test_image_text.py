@@ -4,6 +4,8 @@ import functools
 import peft
 import pytest
 import torch
+import transformers
+from PIL import Image, ImageDraw
 from safetensors.torch import load_file, save_file
 
 from nxd_generation import NeuronModelForCausalLM, NeuronModelForImageTextToText
@@ -23,6 +25,7 @@ from tests.vision_models import (
     transformers_inputs,
 )
 
+ASK = "Which colours do you see?"
 KINDS = ["idefics3", "gemma3", "qwen3_vl"]  # tiles; images that see both ways; rotary axes and deep features
 
 
@@ -224,3 +227,36 @@ def test_a_saved_model_keeps_its_tower_in_either_class(tmp_path):
     assert_same_logits(tiny_model("gemma3"), ours, mixed_prompts("gemma3")[:1])
     ours.save_pretrained(tmp_path)
     assert_same_logits(tiny_model("gemma3"), NeuronModelForImageTextToText.from_pretrained(tmp_path, backend="eager"))
+
+
+@pytest.mark.checkpoint
+def test_smolvlm_gives_transformers_tokens_on_drawn_pictures_and_serves_a_pipeline():
+    name = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    config = NeuronModelForImageTextToText.get_neuron_config(
+        name, batch_size=3, prefill_buckets=[64], batch_buckets=[3]
+    )
+    ours = NeuronModelForImageTextToText.from_pretrained(name, config, "cpu")
+    theirs = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
+    processor = transformers.AutoProcessor.from_pretrained(name, do_image_splitting=False)
+    pictures = [[drawn("ellipse", "red")], [], [drawn("rectangle", "blue"), drawn("ellipse", "green")]]
+    chats = [
+        [{"role": "user", "content": [*({"type": "image", "image": x} for x in own), {"type": "text", "text": ASK}]}]
+        for own in pictures
+    ]
+    texts = [processor.apply_chat_template(chat, add_generation_prompt=True) for chat in chats]
+
+    inputs = processor(text=texts, images=pictures, padding=True, return_tensors="pt")
+    answers = ours.generate(**inputs, max_new_tokens=12, pad_token_id=-1)[:, inputs.input_ids.shape[1] :]
+    for text, own, answer in zip(texts, pictures, answers, strict=True):
+        alone = processor(text=text, images=own or None, return_tensors="pt")
+        expected = theirs.generate(**alone, max_new_tokens=12)[0, alone.input_ids.shape[1] :]
+        assert answer[answer >= 0].tolist() == expected.tolist()
+
+    pipeline = transformers.pipeline("image-text-to-text", model=ours, processor=processor, device="cpu")
+    assert "red" in pipeline(text=chats[0], max_new_tokens=12, return_full_text=False)[0]["generated_text"].lower()
+
+
+def drawn(shape, colour):
+    picture = Image.new("RGB", (640, 480), "white")
+    getattr(ImageDraw.Draw(picture), shape)((170, 90, 470, 390), fill=colour)
+    return picture

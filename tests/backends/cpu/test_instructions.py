@@ -141,9 +141,9 @@ def test_layer_norm_and_gelu(kernels, shape):
 
     x = torch.cat([torch.randn(shape) * 3, torch.randn(shape) * 1e20])
     out = torch.empty_like(x)
-    execute(kernels, *instructions.translate(aten.gelu.default, out, (x,), {}, []))
-    torch.testing.assert_close(out, aten.gelu(x.double()).float(), atol=1e-7, rtol=1e-6)
-    assert instructions.translate(aten.gelu.default, out, (x,), {"approximate": "tanh"}, []) is None
+    for kwargs in ({}, {"approximate": "tanh"}):
+        execute(kernels, *instructions.translate(aten.gelu.default, out, (x,), kwargs, []))
+        torch.testing.assert_close(out, aten.gelu(x.double(), **kwargs).float(), atol=1e-7, rtol=1e-6)
 
 
 def test_other_types_are_left_to_pytorch():

@@ -40,6 +40,7 @@ FUNCTIONS = (
     "tanh",
     "gate",
     "gelu",
+    "gelu_tanh",
 )
 
 _BINARY = {aten.add.Tensor: "add", aten.sub.Tensor: "sub", aten.mul.Tensor: "mul", aten.div.Tensor: "div"}
@@ -268,7 +269,9 @@ def translate(op: Any, out: Tensor, args: Sequence[Any], kwargs: dict[str, Any],
         other = args[1] if isinstance(args[1], Tensor) else torch.tensor(args[1], dtype=torch.float32)
         keep.append(other)
         return _elementwise(_BINARY[op], out, args[0], other)
-    if op in _UNARY and not kwargs.get("approximate"):
+    if op is aten.gelu.default and kwargs.get("approximate") == "tanh":
+        return _elementwise("gelu_tanh", out, args[0], args[0])
+    if op in _UNARY:
         return _elementwise(_UNARY[op], out, args[0], args[0])
     if op is aten.pow.Tensor_Scalar and args[1] in _POWERS:
         return _elementwise(_POWERS[args[1]], out, args[0], args[0])

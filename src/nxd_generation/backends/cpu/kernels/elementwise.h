@@ -12,7 +12,7 @@ struct Strided {
 };
 
 // In the order of FUNCTIONS in instructions.py.
-enum Function : Int { COPY, ADD, SUB, MUL, DIV, NEG, SQUARE, CUBE, RSQRT, EXP, SILU, TANH, GATE, GELU };
+enum Function : Int { COPY, ADD, SUB, MUL, DIV, NEG, SQUARE, CUBE, RSQRT, EXP, SILU, TANH, GATE, GELU, GELU_TANH };
 
 struct Elementwise {
     Function function;
@@ -75,6 +75,9 @@ INLINE Vec gelu(Vec x) {
     return x * choose(x < Vec{}, tail, 1.0f - tail);
 }
 
+// PyTorch's `approximate="tanh"`, with (1 + tanh(y)) / 2 written as the logistic function of 2 y.
+INLINE Vec approximate_gelu(Vec x) { return x / (1.0f + exponential(-1.59576912f * (x + 0.044715f * x * x * x))); }
+
 static bool execute(const Elementwise& op) {
     switch (op.function) {
         case COPY: each(op, [](Vec a, Vec) { return a; }); break;
@@ -90,6 +93,7 @@ static bool execute(const Elementwise& op) {
         case SILU: each(op, [](Vec a, Vec) { return a / (1.0f + exponential(-a)); }); break;
         case GATE: each(op, [](Vec a, Vec b) { return a / (1.0f + exponential(-a)) * b; }); break;
         case GELU: each(op, [](Vec a, Vec) { return gelu(a); }); break;
+        case GELU_TANH: each(op, [](Vec a, Vec) { return approximate_gelu(a); }); break;
         case TANH: each(op, [](Vec a, Vec) { return hyperbolic_tangent(a); }); break;
     }
     return true;
