@@ -60,6 +60,8 @@ def adapted(kind, family="llama"):
     options = KINDS[kind]
     if family in ("mixtral", "qwen3_moe", "gpt_oss"):
         options = options | {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]}
+    if family in ("qwen3_next", "granitemoehybrid"):  # their recurrent layers too, but not their mixtures
+        options = options | {"target_modules": r".*\.(self_attn|linear_attn|mamba|shared_mlp)\.\w*(proj|linear)\w*"}
     return adapt(tiny_model(family), seed=list(KINDS).index(kind), **options)
 
 

@@ -11,6 +11,7 @@ from transformers import AutoConfig, PreTrainedTokenizerFast
 from nxd_generation import NeuronModelForCausalLM, NxDNeuronConfig, testing
 from nxd_generation.backends import eager
 from nxd_generation.backends.base import Backend
+from nxd_generation.compat import NEED_TRANSFORMERS_5
 from nxd_generation.graphs.buckets import few_buckets
 from nxd_generation.ops import ChipOps
 from nxd_generation.planning.plan import as_planned
@@ -22,7 +23,9 @@ FAMILIES, build_model, randomise = testing._SETTINGS, testing.tiny_model, testin
 
 
 def each_family(names=FAMILIES):
-    return [pytest.param(name, marks=[pytest.mark.transformers5] * name.startswith("gemma4")) for name in names]
+    return [
+        pytest.param(name, marks=[pytest.mark.transformers5] * name.startswith(NEED_TRANSFORMERS_5)) for name in names
+    ]
 
 
 @functools.cache

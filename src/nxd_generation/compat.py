@@ -22,7 +22,18 @@ CACHE_FIELD = "cache" if "cache" in GenerateDecoderOnlyOutput.__dataclass_fields
 EXPERT_NAMES = {
     "mixtral": ("block_sparse_moe", "w1", "w3", "w2"),
     "qwen3_moe": ("mlp", "gate_proj", "up_proj", "down_proj"),
+    "qwen3_next": ("mlp", "gate_proj", "up_proj", "down_proj"),
+    "qwen3_5_moe_text": ("mlp", "gate_proj", "up_proj", "down_proj"),
 }
+NEED_TRANSFORMERS_5 = ("gemma4", "qwen3_5")  # how the names of those architectures start
+
+# What 5.x calls the parts of Granite's mixture in memory, and its types of layer.
+_GRANITE_WEIGHTS = {
+    "experts.gate_up_proj": "input_linear.weight",
+    "experts.down_proj": "output_linear.weight",
+    "router.weight": "router.layer.weight",
+}
+_GRANITE_LAYERS = {"linear_attention": "mamba", "full_attention": "attention"}
 
 _BOOKKEEPING = ("transformers_version",)
 # Rotary settings that 4.57 keeps at the top of a config, with GPT-NeoX's names for them.
@@ -31,7 +42,7 @@ _TOP_LEVEL_ROPE = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "ro
 
 def check_release(model_type: Any) -> None:
     """Raise if the architecture needs a newer transformers."""
-    if not TRANSFORMERS_5 and str(model_type).startswith("gemma4"):
+    if not TRANSFORMERS_5 and str(model_type).startswith(NEED_TRANSFORMERS_5):
         raise ValueError(
             f"The architecture `{model_type}` needs transformers 5, and {transformers.__version__} is installed. "
             "Upgrade it with `pip install 'transformers>=5'`."
@@ -41,6 +52,21 @@ def check_release(model_type: Any) -> None:
 def skip_initialisation() -> AbstractContextManager[None]:
     """For building a model on the meta device. 4.57 draws each weight even there, which is slow with many experts."""
     return nullcontext() if TRANSFORMERS_5 else pkgutil.resolve_name("transformers.modeling_utils:no_init_weights")()
+
+
+def prepare_hybrid(model: Any) -> None:
+    """Take out of a hybrid's inner model what only 4.57 has, and a static graph cannot."""
+    if TRANSFORMERS_5:
+        return
+    # These read values.
+    for name in ("_update_causal_mask", "_update_linear_attn_mask", "_update_mamba_mask"):
+        if hasattr(model, name):
+            setattr(model, name, lambda *args: None)
+    if hasattr(model, "pos_emb"):  # LFM2 never calls the other, whose frequencies no graph would read
+        del model.rotary_emb
+    for module in model.modules():
+        if hasattr(module, "num_key_value_heads"):  # Granite's attention reshapes by these, and a rank has fewer
+            module.num_heads = module.num_key_value_heads = -1
 
 
 @contextmanager
@@ -101,6 +127,8 @@ def config_values(values: dict[str, Any]) -> dict[str, Any]:
         return values | {"text_config": config_values(values["text_config"])}
     if values.get("model_type") == "qwen3_moe" and "num_local_experts" in values:
         values = {"num_experts": values["num_local_experts"]} | values
+    if values.get("model_type") == "granitemoehybrid" and values.get("layer_types"):
+        values = values | {"layer_types": [_GRANITE_LAYERS.get(name, name) for name in values["layer_types"]]}
     if values.get("rope_parameters"):
         return _with_rope_scaling(values)
     return values
@@ -127,6 +155,9 @@ def _with_rope_scaling(values: dict[str, Any]) -> dict[str, Any]:
 
 def as_published(model_type: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """A state dict under the names that checkpoints have. In memory, 5.x stacks the experts and renames them."""
+    if model_type == "granitemoehybrid":
+        for own, stored in _GRANITE_WEIGHTS.items():
+            tensors = {name.replace(own, stored): tensor for name, tensor in tensors.items()}
     if not TRANSFORMERS_5 or model_type not in EXPERT_NAMES:
         return tensors
     block, gate, up, down = EXPERT_NAMES[model_type]

@@ -37,6 +37,21 @@ _GEMMA_4 = _LLAMA | {
 }
 # transformers' own experts need widths that are multiples of 4.
 _EXPERTS = {"intermediate_size": 36, "num_local_experts": 4, "num_experts_per_tok": 2}
+# Two value heads share each key head, and three key heads do not split evenly between two ranks.
+_DELTA_NET = _LLAMA | {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 16,
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+}
+_SHARED_EXPERT = {
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 20,
+    "shared_expert_intermediate_size": 25,
+}
 # Each has its family's unusual features turned on.
 _SETTINGS: dict[str, dict[str, Any]] = {
     "llama": _LLAMA,
@@ -76,6 +91,24 @@ _SETTINGS: dict[str, dict[str, Any]] = {
         "rotary_pct": 0.5,
         "rotary_emb_base": 500,
     },
+    "qwen3_next": _DELTA_NET | _SHARED_EXPERT | {"mlp_only_layers": [1]},
+    "qwen3_5_text": _DELTA_NET,
+    "qwen3_5_moe_text": _DELTA_NET | _SHARED_EXPERT,
+    "granitemoehybrid": _LLAMA
+    | _EXPERTS
+    | {
+        "layer_types": ["mamba", "attention"],
+        "position_embedding_type": "nope",
+        "shared_intermediate_size": 25,
+        "mamba_n_heads": 3,
+        "mamba_d_state": 10,
+        "mamba_proj_bias": True,
+        "attention_multiplier": 0.3,
+        "embedding_multiplier": 2.0,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 0.5,
+    },
+    "lfm2": _LLAMA | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 5, "conv_bias": True},
 }
 _BART: dict[str, Any] = {
     "d_model": 48,
@@ -186,6 +219,8 @@ def _randomise(config: PretrainedConfig, seed: int) -> PreTrainedModel:
         parameter.data = 1 + 0.2 * noise if is_scale else 0.25 * noise
         if "gemma" in config.model_type and "embed_tokens" in name:
             parameter.data *= 0.3  # they are scaled up, and would outweigh the layers
+        if name.endswith("A_log"):
+            parameter.data = torch.linspace(-4, 1, len(noise))  # some heads remember the whole prompt
         if config.is_encoder_decoder and name.endswith(("bias", "v_proj.weight", "shared.weight")):
             parameter.data *= 0.2  # or every step would give the same token
         if config.is_encoder_decoder and name.endswith("embed_positions.weight"):

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from nxd_generation import NeuronModelForCausalLM
-from nxd_generation.compat import TRANSFORMERS_5
+from nxd_generation.compat import NEED_TRANSFORMERS_5, TRANSFORMERS_5
 from tests import adapters
 from tests import encoder_decoders as seq2seq
 from tests.drafters.cases import case
@@ -62,7 +62,7 @@ def read_source(kind, degree):
 
 def generate(kind, degree, folder):
     if kind == "families":
-        names = [name for name in FAMILIES if TRANSFORMERS_5 or not name.startswith("gemma4")]
+        names = [name for name in FAMILIES if TRANSFORMERS_5 or not name.startswith(NEED_TRANSFORMERS_5)]
         models = [compile_model(tiny_model(name), tp_degree=degree, **SHAPES) for name in names]
         models.append(compile_model(tiny_model("gpt_oss"), "cpu", tp_degree=degree, quantization="int8", **SHAPES))
         whole_groups = build_model(head_dim=32, intermediate_size=384, num_attention_heads=12, num_key_value_heads=6)

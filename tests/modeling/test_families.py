@@ -23,12 +23,12 @@ from tests.tiny import (
 PROMPTS = make_prompts(1, 7, 21)
 
 
-def assert_same_logits(model, ours):
+def assert_same_logits(model, ours, atol=2e-4):
     """Past the window, and across a prefill chunk."""
     output = run(ours, PROMPTS, max_new_tokens=20, output_logits=True)
     for row, prompt in enumerate(PROMPTS):
         expected = model(**pad([prompt + output.answers[row]])).logits[0, len(prompt) - 1 : -1]
-        torch.testing.assert_close(torch.stack(output.logits)[:, row], expected, atol=2e-4, rtol=1e-4)
+        torch.testing.assert_close(torch.stack(output.logits)[:, row], expected, atol=atol, rtol=1e-4)
 
 
 @pytest.mark.parametrize("backend", ["eager", "cpu"])
@@ -148,7 +148,8 @@ def test_a_sequence_longer_than_the_model_is_refused():
 @pytest.mark.parametrize("family", each_family(FAMILIES))
 def test_the_only_buffers_are_the_state(family):
     buffers = compile_model(tiny_model(family)).engine.runner.backend.model.named_buffers()
-    assert {name.rpartition(".")[2] for name, _ in buffers} == {"keys", "values", "tokens"}
+    recurrent = {"snapshots", "positions"} if FAMILIES[family].mixer else set()
+    assert {name.rpartition(".")[2] for name, _ in buffers} == {"keys", "values", "tokens", *recurrent}
 
 
 @pytest.mark.transformers5

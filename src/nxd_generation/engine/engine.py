@@ -26,7 +26,7 @@ class Engine:
     def __init__(self, runner: Runner, lock: ModelLock | None = None) -> None:
         self.runner = runner
         self.lock = lock or ModelLock()
-        self.slots = SlotPool(runner.capabilities, runner.earliest_restart)
+        self.slots = SlotPool(runner.capabilities, runner.earliest_restart, runner.saved_position)
         self.adapters: dict[str, Adapter] = {}  # those that requests may name
         # Those of a fused draft's cache.
         self.draft_slots = SlotPool(runner.capabilities, partial(runner.earliest_restart, of_draft=True))

@@ -27,7 +27,9 @@ def recover(engine: Engine, error: Exception) -> None:
         probe(engine)
     for request in engine.scheduler.running:
         request.truncate(request.num_generated)  # the failed step may have noted more
-        if slots_were_emptied:
+        length = engine.slots.length(request.slot)
+        # Recurrent layers cannot take back a whole chunk.
+        if slots_were_emptied or engine.slots.latest_restart(request.slot, length) < length:
             request.status = Status.WAITING
         elif request.status is not Status.WAITING:
             engine.executor.speculation.start(request)

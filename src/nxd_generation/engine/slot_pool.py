@@ -25,6 +25,7 @@ class SlotContents:
     prompt_length: int = 0
     claimed_at: int = -1
     earliest_restart: int = 0  # that of the slot that it is copied from, since the copy may not have run yet
+    saved_position: int | None = None  # likewise
 
 
 class SlotCopy(NamedTuple):
@@ -36,12 +37,18 @@ class SlotCopy(NamedTuple):
 class SlotPool:
     """Bookkeeping only. Whoever writes to a slot's cache says so with `write` or `forget`.
 
-    `earliest_restart` is the runner's, which also knows of writes that no request kept.
+    `earliest_restart` and `saved_position` are the runner's, which also knows of writes that no request kept.
     """
 
-    def __init__(self, capabilities: Capabilities, earliest_restart: Callable[[int], int] = lambda slot: 0) -> None:
+    def __init__(
+        self,
+        capabilities: Capabilities,
+        earliest_restart: Callable[[int], int] = lambda slot: 0,
+        saved_position: Callable[[int], int] = lambda slot: 0,
+    ) -> None:
         self.capabilities = capabilities
         self._earliest_restart = earliest_restart
+        self._saved_position = saved_position
         # A heap, since the lowest slots fit the smallest batch bucket. `release_all` first fills it.
         self.free: list[int] = []
         self._contents: defaultdict[int, SlotContents] = defaultdict(SlotContents)
@@ -64,9 +71,10 @@ class SlotPool:
 
     def write(self, slot: int, start: int, tokens: list[int]) -> None:
         """The slot now holds `tokens` from `start` on, and nothing of use after them."""
-        held = self._contents[slot].tokens
-        assert start <= len(held), "a slot is filled without gaps"
-        held[start:] = tokens
+        contents = self._contents[slot]
+        assert start <= len(contents.tokens), "a slot is filled without gaps"
+        contents.tokens[start:] = tokens
+        contents.earliest_restart, contents.saved_position = 0, None  # any copy has run, so the runner knows
 
     def forget(self, slot: int) -> None:
         self._contents[slot] = SlotContents()
@@ -78,10 +86,26 @@ class SlotPool:
         """The lowest position, other than 0, from which the slot can be continued."""
         return max(self._earliest_restart(slot), self._contents[slot].earliest_restart)
 
+    def saved_position(self, slot: int) -> int:
+        copied = self._contents[slot].saved_position
+        return self._saved_position(slot) if copied is None else copied
+
+    def latest_restart(self, slot: int, length: int) -> int:
+        """The highest position up to `length` from which the slot can be continued."""
+        if length >= self.earliest_restart(slot):
+            return length
+        saved = self.saved_position(slot)
+        return saved if saved <= length else 0
+
+    def _copied(self, contents: SlotContents, source: int) -> SlotContents:
+        """`contents`, for a slot that is about to get its state from `source`."""
+        return replace(
+            contents, earliest_restart=self.earliest_restart(source), saved_position=self.saved_position(source)
+        )
+
     def num_reusable(self, slot: int, request: Request) -> int:
         """How many of the request's tokens the slot holds. The last never counts: feeding it gives the next logits."""
-        length = self._num_shared(slot, self.tokens(slot), request)
-        return length if length >= self.earliest_restart(slot) else 0
+        return self.latest_restart(slot, self._num_shared(slot, self.tokens(slot), request))
 
     def _num_shared(self, slot: int, tokens: list[int], request: Request) -> int:
         """The same if the slot held `tokens`, and could be continued from anywhere."""
@@ -134,7 +158,7 @@ class SlotPool:
         """Start the request from the longest prefix that any slot holds. Gives the copies to run first."""
         num_cached = self.num_reusable(request.slot, request)
         copies = []
-        earliest_restart = self.earliest_restart(request.slot) if num_cached else 0
+        origin = self._copied(SlotContents(), request.slot) if num_cached else SlotContents()
         if request.may_reuse and self.capabilities.can_copy_slots:
             lengths = [self.num_reusable(slot, request) for slot in range(self.capabilities.num_slots)]
             longest = max(lengths)
@@ -144,11 +168,12 @@ class SlotPool:
             if _is_worth_copying(longest, num_cached, request):
                 copies.append(SlotCopy(source, request.slot, longest))
                 num_cached = longest
-                earliest_restart = self.earliest_restart(source)
+                origin = self._copied(origin, source)
                 if source in self.free and longest == self.length(source):
                     self.forget(source)  # the request now holds all of it
         self.assign(request, num_cached)
-        self._contents[request.slot].earliest_restart = earliest_restart
+        self._contents[request.slot].earliest_restart = origin.earliest_restart
+        self._contents[request.slot].saved_position = origin.saved_position
         request.num_reused = num_cached
         return copies
 
@@ -163,9 +188,7 @@ class SlotPool:
         if not candidates or num_lost < MIN_COPY:
             return []
         destination = min(candidates, key=lambda each: self._contents[each].claimed_at)
-        self._contents[destination] = replace(
-            contents, claimed_at=next(self._clock), earliest_restart=self.earliest_restart(slot)
-        )
+        self._contents[destination] = self._copied(replace(contents, claimed_at=next(self._clock)), slot)
         return [SlotCopy(slot, destination, len(contents.tokens))]
 
     def move_down(self, request: Request, limit: int) -> list[SlotCopy]:
@@ -186,7 +209,7 @@ class SlotPool:
         return copies
 
     def _transfer(self, source: int, slot: int) -> SlotCopy:
-        self._contents[slot] = replace(self._contents[source], earliest_restart=self.earliest_restart(source))
+        self._contents[slot] = self._copied(self._contents[source], source)
         self.forget(source)
         return SlotCopy(source, slot, self.length(slot))
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import Cache
 
 from ..client.engines import graph_runner_of, is_compiled
+from ..modeling.families import recurrent_layers
 from ..modeling.state import KVCache
 from ..requests.options import Options
 from .inputs import Inputs
@@ -87,6 +88,8 @@ def _check_model(model: Any, num_beams: int) -> None:
         raise _refusal("an encoder-decoder model")
     if backend.blueprint.vision is not None:
         raise _refusal("a vision tower")
+    if recurrent_layers(backend.blueprint.checkpoint.config):
+        raise _refusal("a model with recurrent layers")
     if num_beams > 1:
         raise _refusal("`num_beams`")
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..modeling.families import UNLISTED, family_of
+from ..modeling.families import UNLISTED, family_of, recurrent_layers
 from ..ops import Placement
 from .base import Graph, SampledOutputs, SamplingGraph
 from .blueprint import Blueprint
@@ -32,7 +32,8 @@ def can_pack(blueprint: Blueprint, buckets: Buckets) -> bool:
         return False
     # Such layers get their keys from the cache, even those of the same call.
     shares_keys = getattr(text_config, "num_kv_shared_layers", 0)
-    return not (buckets.minimise_graphs and shares_keys)
+    # Only the host can go through a recurrent layer slot by slot.
+    return not (buckets.minimise_graphs and (shares_keys or recurrent_layers(text_config)))
 
 
 class PackedGraph(SamplingGraph):

@@ -1,6 +1,7 @@
 """A checkpoint in safetensors files, read one tensor at a time."""
 
 from collections.abc import Collection
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PretrainedConfig
 
+from ..compat import EXPERT_NAMES
 from ..config import dtype_name, read_json
 from ..messages import logger
 from ..modeling.checkpoint import INDEX_FILE, INT4, INT8, SCALE, WEIGHTS_FILE, Checkpoint
@@ -21,6 +23,8 @@ from .tensor_file import TensorFile
 class _Stored(NamedTuple):
     key: str  # the weight's in the files, or the one that it had before it was quantised
     parts: dict[str, str]  # if it is quantised, the key of each tensor that it is made of
+    expert: int | None = None  # if that tensor holds all experts, which one this is
+    half: int | None = None  # and which half of its rows, if two projections share them
 
 
 class FolderCheckpoint(Checkpoint):
@@ -48,6 +52,8 @@ class FolderCheckpoint(Checkpoint):
         self._files = {key: file for file in map(TensorFile, _weight_files(self.folder)) for key in file.keys}
         parts = gather_parts(self._files) if self._scheme else {key: {} for key in self._files}
         self._weights = {name: _Stored(key, parts[key]) for name, key in self._own_keys(parts).items()}
+        if self.config.model_type in EXPERT_NAMES:
+            self._unstack_experts()
         # A tied pair is stored once, under either of its names.
         if self.config.tie_word_embeddings and self.holds(HEAD) and not self.holds(self._embedding):
             self._weights[self._embedding] = self._weights.pop(HEAD)
@@ -55,6 +61,22 @@ class FolderCheckpoint(Checkpoint):
         self._latest: dict[tuple[str, int | None], Tensor] = {}
         count = sum(bool(stored.parts) for stored in self._weights.values())
         self.expanded = f"{count} weights from {self._scheme.label}" if self._scheme and count else None
+
+    def _unstack_experts(self) -> None:
+        """Give each expert's matrices their own names, where the files stack them, as Qwen3.5's do."""
+        block, gate, up, down = EXPERT_NAMES[self.config.model_type]
+        stacks: dict[str, list[tuple[str, int | None]]] = {
+            "gate_up_proj": [(gate, 0), (up, 1)],
+            "down_proj": [(down, None)],
+        }
+        for name, stored in list(self._weights.items()):
+            layer, _, stack = name.partition(".mlp.experts.")
+            if stack not in stacks or stored.parts:
+                continue
+            del self._weights[name]
+            for expert, (projection, half) in product(range(len(self._map(stored.key))), stacks[stack]):
+                own_name = f"{layer}.{block}.experts.{expert}.{projection}.weight"
+                self._weights[own_name] = stored._replace(expert=expert, half=half)
 
     def _has_own_head(self) -> bool:
         """A stored head that differs from the embedding outranks a config that ties them, as in transformers 5."""
@@ -68,7 +90,7 @@ class FolderCheckpoint(Checkpoint):
     def read(self, name: str) -> Tensor:
         if name == LOGITS_BIAS and not self.holds(name):
             return torch.zeros(1, self.config.vocab_size)
-        key, parts = self._locate(name)
+        key, parts, expert, half = self._locate(name)
         if parts:
             return self._expand(name, None)
         if not name.endswith("bias"):
@@ -83,6 +105,8 @@ class FolderCheckpoint(Checkpoint):
             raise ValueError(
                 f"`{key}` in {self._files[key].path} is quantised to {dtype_name(tensor.dtype)}, but {problem}."
             )
+        if expert is not None:
+            tensor = tensor[expert] if half is None else tensor[expert].chunk(2)[half]
         return tensor
 
     def read_expert(self, name: str, expert: int) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from ..compat import attention_scale
-from ..ops import AttentionParams, NewTokens, Placement, fill
+from ..ops import AttentionParams, NewTokens, Placement, Runs, fill
 from .state import KVCache
 
 IMPLEMENTATION = "nxd_static"
@@ -19,6 +19,8 @@ _IGNORED_KEYWORDS = {"position_ids", "cache_position", "sliding_window", "return
 class ForwardContext:
     """What one decoder's layers share during a forward pass. Not every model passes keywords down to them."""
 
+    runs: Runs  # during a pass of a model with recurrent layers
+
     def __init__(self) -> None:
         self.clear()
 
@@ -28,6 +30,7 @@ class ForwardContext:
         self.hidden: Tensor | None = None  # the columns of that which the head scored
         self.attentions: list[Tensor] | None = None  # each layer's weights, if they are wanted
         self._placements: dict[tuple[int, int], Placement] = {}  # by window and ring
+        vars(self).pop("runs", None)
 
     def start(self, at: Placement, last: Tensor | None = None, keeps_attentions: bool = False) -> None:
         self.last = last
@@ -125,7 +128,7 @@ def _attend(
             "Run this model with transformers."
         )
     params = AttentionParams(attention_scale(module, scaling), softcap or 0.0, s_aux)
-    return module.cached_attention(query, key, value, params), None
+    return module.cached_attention(query, key, value, params).contiguous(), None
 
 
 def _is_set(keyword: Any) -> bool:

@@ -7,14 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..compat import prepare_hybrid
 from ..config import NxDNeuronConfig
 from ..ops import Placement
 from .attention import CachedAttention, SharedAttention
 from .checkpoint import Checkpoint
 from .decoder import Decoder, DecoderOutput
 from .experts import Mixture, find_mixture
-from .families import UNLISTED
+from .families import UNLISTED, recurrent_layers
 from .layers import Embedding, FusedProjection, Linear, Rotary, SplitNorm, frozen
+from .recurrent import MIXERS, Place, SavedPositions
 from .sharding import Part, Source, split, split_heads
 from .state import KVCache
 
@@ -27,9 +29,16 @@ class CausalDecoder(Decoder):
     def _adapt(self, checkpoint: Checkpoint, shapes: NxDNeuronConfig) -> None:
         self.caches: dict[str | None, KVCache] = {}  # by type of layer, the last that has one
         self._adapt_per_layer_table()
+        if self.family.mixer:
+            prepare_hybrid(self.model.model)
         self._adapt_positions()
+        recurrent = recurrent_layers(self.config)
+        self.saved_positions = SavedPositions(self.ops, shapes) if recurrent else None
         for index in range(self.config.num_hidden_layers):
-            self._adapt_attention(index, shapes)
+            if index in recurrent:
+                self._adapt_mixer(index, shapes)
+            else:
+                self._adapt_attention(index, shapes)
             self._adapt_mlp(index)
 
     def _adapt_per_layer_table(self) -> None:
@@ -44,6 +53,11 @@ class CausalDecoder(Decoder):
         for path, module in list(self.model.named_modules()):
             if type(module).__name__.endswith("RotaryEmbedding"):
                 self.model.set_submodule(path, Rotary(module))
+
+    def _adapt_mixer(self, index: int, shapes: NxDNeuronConfig) -> None:
+        path = f"{self.family.layers}.{index}.{self.family.mixer}"
+        place = Place(path, self.model.get_submodule(path), self.ops, self.rank, shapes, self.context)
+        self.model.set_submodule(path, MIXERS[self.config.model_type](place))
 
     def _adapt_attention(self, index: int, shapes: NxDNeuronConfig) -> None:
         family = self.family
@@ -82,7 +96,8 @@ class CausalDecoder(Decoder):
             parts = [queries, keys.shifted(heads * dim), keys.shifted((heads + kv_heads) * dim)]
             self._unfuse(prefix + family.qkv[0], parts)
         else:
-            for name, part in zip(family.qkv, (queries, keys, keys), strict=True):
+            parts = [queries.times(2) if family.has_gated_queries else queries, keys, keys]
+            for name, part in zip(family.qkv, parts, strict=True):
                 if getattr(attention, name.rpartition(".")[2], None) is not None:
                     self._replace(prefix + name, Linear, outputs=part)
         self._replace(prefix + family.attention_output, Linear, inputs=queries)
@@ -101,7 +116,8 @@ class CausalDecoder(Decoder):
         mixture = find_mixture(self.model.get_submodule(f"{family.layers}.{index}"))
         if mixture and family is not UNLISTED:
             self.model.set_submodule(prefix + mixture, Mixture(self.ops, prefix, self.config, self.rank))
-            return
+            if not family.has_shared_mlp:
+                return
         last = self.model.get_submodule(prefix + family.mlp_output)
         size = last.in_features if isinstance(last, nn.Linear) else last.nx
         inner = split(size, self.ops.degree, self.rank)
@@ -138,5 +154,7 @@ class CausalDecoder(Decoder):
         if self.per_layer_table:
             vectors = self.model.get_submodule(self.per_layer_table)(tokens, self.vocabulary(tokens.device))
             inputs["per_layer_inputs"] = vectors.reshape(*tokens.shape, self.config.num_hidden_layers, -1)
+        if self.saved_positions is not None:
+            self.context.runs = self.saved_positions.start(at)
         output = self.model(**inputs, **PLAIN_CALL | {"output_hidden_states": keeps_hidden_states})
         return self._output(output.logits, output.hidden_states if keeps_hidden_states else None)

@@ -20,7 +20,8 @@ from .vision.configs import has_tower, text_part
 # Heads that predict several tokens from a target's state. They cannot run alone.
 PREDICTORS = ("gemma4_assistant", "gemma4_unified_assistant")
 # Of these, only the text model runs.
-MULTIMODAL = ("gemma3", "gemma4", "gemma4_unified")
+MULTIMODAL = ("gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe")
+_RECURRENT_LAYERS = ("linear_attention", "mamba", "conv")  # in `layer_types`
 
 
 def _no_window(config: PretrainedConfig, layer: int) -> int:
@@ -50,10 +51,13 @@ class Family:
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")  # or one fused projection
     qkv_by_head: bool = False  # a fused one has each head's three parts together, not all queries first
     norms_across_heads: tuple[str, ...] = ()  # of the queries and the keys
+    has_gated_queries: bool = False  # the projection gives each head's query, then a gate for its output
     attention_output: str = "self_attn.o_proj"
+    mixer: str | None = None  # what a recurrent layer has in place of attention
     mlp_inputs: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
     is_gate_fused: bool = False  # the one input projection has the gate, then the rest
     mlp_output: str = "mlp.down_proj"
+    has_shared_mlp: bool = False  # a layer with a mixture has the MLP too
     embedding: str = "model.embed_tokens"
     embedding_aliases: tuple[str, ...] = ()  # other places that share it, and that a checkpoint may store it under
     head: str = "lm_head"  # in a checkpoint
@@ -67,6 +71,7 @@ class Family:
         return self.transposed is not None and self.transposed in name
 
 
+_QWEN_HYBRID = Family(mixer="linear_attn", has_gated_queries=True, norm_offset=1)
 FAMILIES = {
     "llama": Family(),
     "granite": Family(),
@@ -108,6 +113,22 @@ FAMILIES = {
         embedding="gpt_neox.embed_in",
         head="embed_out",
     ),
+    "qwen3_next": _QWEN_HYBRID,
+    "qwen3_5_text": _QWEN_HYBRID,
+    "qwen3_5_moe_text": _QWEN_HYBRID,
+    "granitemoehybrid": Family(
+        mixer="mamba",
+        mlp_inputs=("shared_mlp.input_linear",),
+        is_gate_fused=True,
+        mlp_output="shared_mlp.output_linear",
+        has_shared_mlp=True,
+    ),
+    "lfm2": Family(
+        mixer="conv",
+        attention_output="self_attn.out_proj",
+        mlp_inputs=("feed_forward.w1", "feed_forward.w3"),
+        mlp_output="feed_forward.w2",
+    ),
 }
 # modeling/encoder_decoder has their layers.
 ENCODER_DECODERS = {
@@ -147,9 +168,18 @@ def num_decoder_layers(config: PretrainedConfig) -> int:
     return config.num_decoder_layers if config.model_type == "t5" else config.decoder_layers
 
 
+def recurrent_layers(config: PretrainedConfig) -> list[int]:
+    """The layers that carry a state in place of attending."""
+    if family_of(config).mixer is None:
+        return []
+    types = config.layer_types or ["mamba"] * config.num_hidden_layers  # Granite's default
+    return [layer for layer, name in enumerate(types) if name in _RECURRENT_LAYERS]
+
+
 def sliding_windows(config: PretrainedConfig) -> tuple[int, ...]:
-    """Each of the decoder's layers' window, or 0."""
-    return tuple(family_of(config).window(config, layer) for layer in range(num_decoder_layers(config)))
+    """The window of each of the decoder's layers that attends, or 0."""
+    layers = sorted(set(range(num_decoder_layers(config))).difference(recurrent_layers(config)))
+    return tuple(family_of(config).window(config, layer) for layer in layers)
 
 
 def text_model_config(config: PretrainedConfig) -> PretrainedConfig:
@@ -159,6 +189,8 @@ def text_model_config(config: PretrainedConfig) -> PretrainedConfig:
     if getattr(config, "quantization_config", None):  # it is stated once, for the whole model
         text.quantization_config = config.quantization_config
         text.dtype = text.dtype or torch.bfloat16  # GPT-OSS states none, and float32 would double its size
+    if config.model_type in ("qwen3_5", "qwen3_5_moe"):  # either config may be the one to say so
+        text.tie_word_embeddings = text.tie_word_embeddings or config.tie_word_embeddings
     if text.model_type == "mistral":
         # Mistral's code ignores them, but saved with them it would load as a Ministral, which does not.
         vars(text).pop("layer_types", None)

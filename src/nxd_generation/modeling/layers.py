@@ -198,6 +198,8 @@ class Rotary(nn.Module):
         self.repeats = cos.shape[-1] > len(getattr(self, f"{prefixes[0]}frequencies"))
 
     def forward(self, x: Tensor, position_ids: Tensor, layer_type: str | None = None) -> tuple[Tensor, Tensor]:
+        if position_ids.ndim == 3:  # Qwen3.5's three axes, which are equal for text
+            position_ids = position_ids[0]
         return self.rotate(x, position_ids[..., None].float(), f"{layer_type}_" if layer_type else "")
 
     def rotate(self, x: Tensor, positions: Tensor, prefix: str = "") -> tuple[Tensor, Tensor]:

@@ -2,13 +2,22 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from ..ops import ChipOps, zeros
+from ..ops import ChipOps, Ops, zeros
 
 
 def is_rms_norm(module: nn.Module) -> bool:
     return type(module).__name__.endswith(("RMSNorm", "T5LayerNorm"))
+
+
+def rms_norm(ops: Ops, x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+    """float32 x (..., size) over its root mean square, times gain (size,), in the form that the back end fuses."""
+    if isinstance(ops, ChipOps):
+        return ops.rms_norm(x, gain, epsilon)
+    x = x.contiguous()
+    return gain * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + epsilon))
 
 
 class RmsNorm(nn.Module):

@@ -46,6 +46,7 @@ class RewindLimit(NamedTuple):
 
     size: int
     distance: int
+    save_margin: int = 0  # if not 0, it can also restart that far before the end of its last write that was longer
 
 
 class SlotState(nn.Module, ABC):

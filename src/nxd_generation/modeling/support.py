@@ -7,7 +7,15 @@ from transformers import PretrainedConfig
 
 from ..compat import check_release, rope_settings
 from ..config import NxDNeuronConfig
-from .families import ENCODER_DECODERS, FAMILIES, is_listed, is_predictor, num_decoder_layers, takes_audio
+from .families import (
+    ENCODER_DECODERS,
+    FAMILIES,
+    is_listed,
+    is_predictor,
+    num_decoder_layers,
+    recurrent_layers,
+    takes_audio,
+)
 from .schemes import read_scheme
 
 # Dynamic scaling and longrope change their frequencies past some length, and are supported up to there.
@@ -77,6 +85,10 @@ def check_architecture(config: PretrainedConfig, allows_unlisted: bool = False) 
         )
     if getattr(text, "enable_moe_block", False):
         raise ValueError("`enable_moe_block` is not supported; use a dense Gemma 4.")
+    if text.model_type == "granitemoehybrid" and text.mamba_n_groups != 1:
+        raise ValueError("`mamba_n_groups` must be 1, as in Granite 4: transformers' releases disagree about more.")
+    if len(recurrent_layers(text)) == getattr(text, "num_hidden_layers", None):
+        raise ValueError("A model without any attention in its `layer_types` is not supported; use a hybrid one.")
     for rope in rope_settings(text):
         if rope["rope_type"] not in ROPE_TYPES:
             raise ValueError(

@@ -15,6 +15,7 @@ _TEXT_MODEL_PREFIXES = ("model.language_model.", "language_model.model.", "model
 _TOWER_PREFIXES = ("vision_model.", "connector.", "vision_tower.", "multi_modal_projector.", "visual.")
 # Constants that older checkpoints hold, and a tied head.
 _NOT_WEIGHTS = (".inv_freq", ".attn.bias", ".attention.bias", ".masked_bias", HEAD)
+_DRAFT_PREFIX = "mtp."  # Qwen's hybrids ship a draft layer, which transformers leaves out too
 _NAMES_SHOWN = 3
 
 
@@ -47,5 +48,6 @@ def describe_unused(stored: Iterable[str], used: Collection[str]) -> str:
     """The stored weights that are not used, as a short list for a message. Empty if there are none."""
     known = {spelling for name in used for spelling in spellings(name)}
     names = [name for name in stored if name not in known and not name.endswith(_NOT_WEIGHTS)]
+    names = [name for name in names if not name.startswith(_DRAFT_PREFIX)]
     shown = ", ".join(names[:_NAMES_SHOWN])
     return f"{shown} and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else shown

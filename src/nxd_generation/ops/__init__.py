@@ -3,7 +3,9 @@
 from .attention import AttentionParams, NewTokens, RelativeBias
 from .base import ChipOps, HostOps, Ops
 from .placement import ALIGNMENT, Placement, SlotCopy
-from .tensors import MASKED, at_least, constant, fill, zeros
+from .recurrence import ScanInputs
+from .runs import Runs
+from .tensors import MASKED, at_least, constant, fill, softplus, zeros
 
 __all__ = [
     "ALIGNMENT",
@@ -15,9 +17,12 @@ __all__ = [
     "Ops",
     "Placement",
     "RelativeBias",
+    "Runs",
+    "ScanInputs",
     "SlotCopy",
     "at_least",
     "constant",
     "fill",
+    "softplus",
     "zeros",
 ]

@@ -1,6 +1,7 @@
 """The operations that a back end may replace. The defaults are plain PyTorch in the shape that Neuron needs."""
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import ClassVar
 
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor
 from . import int4
 from .attention import AttentionParams, NewTokens, attend, attend_within, attention_weights
 from .placement import ALIGNMENT, Placement, SlotCopy
+from .recurrence import ScanInputs, convolve, scan
+from .runs import Runs
 
 
 class Ops:
@@ -83,6 +86,27 @@ class Ops:
         float32 (batch, heads, width, context).
         """
         return attention_weights(query, keys, at, params)
+
+    def convolve(self, snapshots: Tensor, x: Tensor, taps: Tensor, runs: Runs) -> tuple[Tensor, Tensor]:
+        """The causal convolution of x (batch, width, channels) by taps (size, channels), and the updated snapshots."""
+        if not runs.is_packed:
+            y, kept = convolve(runs.read(snapshots), x, taps, runs)
+            return y, self.put(snapshots, (runs.slots[:, None], runs.kept.entries), kept)
+        y = torch.zeros_like(x)
+        for rows, run in runs.unpack():
+            y[rows, 0], snapshots = self.convolve(snapshots, x[rows].transpose(0, 1), taps, run)
+        return y, snapshots
+
+    def scan(self, snapshots: Tensor, inputs: ScanInputs, runs: Runs) -> tuple[Tensor, Tensor]:
+        """Each token's output (batch, width, heads, value size), and the updated snapshots."""
+        if not runs.is_packed:
+            y, kept = scan(runs.read(snapshots), inputs, runs)
+            return y, self.put(snapshots, (runs.slots[:, None], runs.kept.entries), kept)
+        y = torch.zeros_like(inputs.values)
+        one_row = inputs.map(lambda x: x.transpose(0, 1))
+        for rows, run in runs.unpack():
+            y[rows, 0], snapshots = self.scan(snapshots, one_row.map(itemgetter((slice(None), rows))), run)
+        return y, snapshots
 
     def topk(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """The k largest along the last dimension, descending, and their indices."""

@@ -27,3 +27,8 @@ def fill(x: Tensor, keep: Tensor, value: float = 0.0) -> Tensor:
 def at_least(x: Tensor, low: float) -> Tensor:
     """A one-sided `clamp` would lower with an infinite or 64-bit bound on its other side."""
     return torch.maximum(x, constant(low, x))
+
+
+def softplus(x: Tensor) -> Tensor:
+    """log(1 + exp(x)). `F.softplus` would lower with a float64 threshold."""
+    return at_least(x, 0) + (-x.abs()).exp().log1p()

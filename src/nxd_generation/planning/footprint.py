@@ -13,8 +13,10 @@ from ..modeling.experts.weights import expert_size
 from ..modeling.families import num_decoder_layers
 from ..modeling.layers import Linear, stored_type
 from ..modeling.predictor import Predictor
+from ..modeling.recurrent import Scan, Snapshots
 from ..modeling.state import KVCache, SourceCache
 from ..ops import ChipOps
+from ..ops.runs import BLOCK
 
 
 class Footprint:
@@ -31,7 +33,8 @@ class Footprint:
         self._decoder = model.target
         self._tower = model.vision if blueprint.vision else None
         modules = list(model.target.modules())
-        self._caches = [module for module in modules if isinstance(module, KVCache | SourceCache)]
+        self._caches = [module for module in modules if isinstance(module, KVCache | SourceCache | Snapshots)]
+        self._scans = [module for module in modules if isinstance(module, Scan)]
         self._mixtures = [module for module in modules if isinstance(module, Mixture)]
         linears = [module for module in modules if isinstance(module, Linear)]
         self._widest = max(linear.out_features for linear in linears)
@@ -60,7 +63,16 @@ class Footprint:
         if self.blueprint.config.output_attentions:
             per_token += 2 * layers * decoder.heads * (graph.context + self.blueprint.encoder_length)
         per_row = graph.width * per_token + 12 * steps * decoder.vocab_width
+        per_row += self._scan_activations(graph.width)
         return 4 * graph.batch * per_row + self._expert_activation_bytes(graph.batch * graph.width)
+
+    def _scan_activations(self, width: int) -> int:
+        """The numbers that one recurrent layer holds for a row: its blocks, and what makes each snapshot."""
+        if not self._scans:
+            return 0
+        _, entries, heads, key_size, value_size = self._scans[0].state.snapshots.shape
+        blocks = 4 * width * (min(width, BLOCK) + key_size + value_size)
+        return heads * (blocks + min(width, entries) * key_size * (width + 2 * value_size))
 
     def _expert_activation_bytes(self, tokens: int) -> int:
         """One layer's blocks of tokens in float32, and a gathered copy of one of its three projections."""

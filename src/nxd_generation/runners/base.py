@@ -138,6 +138,10 @@ class Runner(ABC):
         """The lowest position, other than 0, from which the slot can be continued; or its fused draft's cache."""
         return 0
 
+    def saved_position(self, slot: int) -> int:
+        """A position that the slot can be continued from even if it is lower than that; 0 if there is none."""
+        return 0
+
     def broadcast(self, value: Any) -> Any:
         """The first process's `value`, where several run in step and must decide alike."""
         return value

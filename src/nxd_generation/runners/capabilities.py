@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..config import NxDNeuronConfig
-from ..modeling.families import sliding_windows, takes_audio
+from ..modeling.families import recurrent_layers, sliding_windows, takes_audio
 from ..modeling.support import encoder_length
 from ..modeling.vision.images import ImageFormat
 from ..modeling.vision.towers import DEFAULT_MAX_IMAGES, max_patches
@@ -30,6 +30,7 @@ class Capabilities:
     returns_hidden_states: bool = False
     returns_attentions: bool = False
     windows: tuple[int, ...] = ()  # with `returns_attentions`, each layer's sliding window, or 0
+    is_recurrent: bool = False  # a slot can take back no more than a round of `speculation_length` tokens
     max_encoder_length: int = 0  # 0 without an encoder
     takes_audio: bool = False
     image_format: ImageFormat | None = None  # None without a vision tower
@@ -61,6 +62,7 @@ class Capabilities:
             returns_hidden_states=config.output_hidden_states,
             returns_attentions=config.output_attentions,
             windows=sliding_windows(model_config) if config.output_attentions else (),
+            is_recurrent=bool(recurrent_layers(model_config)),
             max_encoder_length=encoder_length(model_config, config),
             takes_audio=takes_audio(model_config),
             image_format=image_format,

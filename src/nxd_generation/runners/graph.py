@@ -61,7 +61,7 @@ class GraphRunner(GraphCaller):
         self.costs = Costs(backend)
 
         self._rewinds = Rewinds(backend.meta_model.rewind_limits())
-        self._draft_rewinds = Rewinds(backend.meta_model.rewind_limits(of_draft=True))
+        self._draft_rewinds = Rewinds(backend.meta_model.rewind_limits(of_draft=True), is_fused_draft=True)
         self._is_loaded = False
         self._image_features = ImageFeatures()
         self._encoded: dict[tuple[type[Graph], int], _Encoded] = {}  # by the graph that wrote it, and by slot
@@ -96,6 +96,9 @@ class GraphRunner(GraphCaller):
 
     def earliest_restart(self, slot: int, of_draft: bool = False) -> int:
         return (self._draft_rewinds if of_draft else self._rewinds).earliest_restart(slot)
+
+    def saved_position(self, slot: int) -> int:
+        return self._rewinds.saved_position(slot)
 
     def prefill(self, rows: Sequence[Row], stats: Stats) -> list[Outcome]:
         chosen: dict[int, Outcome] = {}  # by slot

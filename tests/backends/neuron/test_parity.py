@@ -8,6 +8,7 @@ from tests import encoder_decoders as seq2seq
 from tests.backends.parity import SHAPES, assert_graphs_match_eager, assert_readouts_match_eager
 from tests.drafters.cases import case
 from tests.drafts import NO_GATE, counts, draft_model, expected_rounds
+from tests.modeling.recurrent.cases import HYBRIDS, HalfRight, greedy
 from tests.standin.chip import chip
 from tests.tiny import (
     answers,
@@ -62,6 +63,17 @@ def test_generate_equals_transformers_and_the_seeded_cpu(neuron, family, degree,
 def test_experts_and_sliding_windows_give_transformers_tokens(neuron, family):
     model = compile_model(tiny_model(family), "neuron", tp_degree=2, **SHAPES | {"cache_buckets": None})
     assert answers(model, PROMPTS, max_new_tokens=10) == reference(tiny_model(family), PROMPTS, max_new_tokens=10)
+
+
+@pytest.mark.parametrize("family", each_family(HYBRIDS))
+def test_recurrent_layers_survive_rejected_drafts_and_go_on_from_a_saved_state(neuron, family):
+    shapes = SHAPES | {"cache_buckets": None, "prefill_buckets": [10], "speculation_length": 3}
+    model = compile_model(tiny_model(family), "neuron", tp_degree=2, **shapes)
+    expected = greedy(tiny_model(family), PROMPTS, 8)
+    output = run(model, PROMPTS, max_new_tokens=8, drafter=HalfRight(PROMPTS, expected))
+    assert output.answers == expected and 0 < output.stats.accepted_tokens < output.stats.drafted_tokens
+    output = run(model, PROMPTS[2:], max_new_tokens=4, prefix_reuse=True)
+    assert output.answers == [expected[2][:4]] and output.stats.reused_positions == 20 - 8
 
 
 def test_the_graphs_of_every_extra_match_eager_with_int8_weights(neuron):

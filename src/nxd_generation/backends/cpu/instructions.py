@@ -20,7 +20,7 @@ Words = list[int]
 Opcode = IntEnum(
     "Opcode",
     "LINEAR WRITE_CACHE ATTENTION ELEMENTWISE REDUCE ARGMAX TOP_K NORM ROTATE LAYER_NORM LOW_RANK "
-    "BLOCK_LINEAR WRITE_NARROW_CACHE NARROW_ATTENTION",
+    "BLOCK_LINEAR WRITE_NARROW_CACHE NARROW_ATTENTION CONVOLVE SCAN",
     start=0,
 )
 FORMATS = (torch.float32, torch.bfloat16, torch.float16, torch.int8, torch.uint8)  # the last holds int4
@@ -214,6 +214,59 @@ def _bias(table: Tensor | None, query_positions: Tensor | None, heads: int, shap
         0 if table is None else _address(table, "bias", (heads, 2 * reach + 1)),
         _address(query_positions, "query_positions", shape, torch.int64),
         reach,
+    ]
+
+
+def _runs(snapshots: Tensor, shape: Sequence[int], batch: int, runs: Sequence[Any]) -> Words:
+    """runs: the slots, starts, counts and sources of a Runs, each (batch,), and then its width and margin."""
+    *by_row, width, margin = runs
+    return [
+        _address(snapshots, "snapshots", (*snapshots.shape[:2], *shape)),
+        *(_address(each, "runs", (batch,), torch.int64) for each in by_row),
+        batch,
+        width,
+        len(snapshots),
+        snapshots.shape[1] - 1,
+        margin,
+    ]
+
+
+def convolve(panel: int, out: Tensor, snapshots: Tensor, x: Tensor, taps: Tensor, runs: Sequence[Any]) -> Words:
+    """See `Ops.convolve`."""
+    size, channels = taps.shape
+    shape = (len(x), runs[-2], channels)
+    return [
+        Opcode.CONVOLVE,
+        *_runs(snapshots, (size - 1, channels), len(x), runs),
+        _address(x, "x", shape),
+        _address(taps, "taps", taps.shape),
+        _address(out, "out", shape),
+        size,
+        channels,
+    ]
+
+
+def scan(panel: int, out: Tensor, snapshots: Tensor, inputs: Sequence[Any], runs: Sequence[Any]) -> Words:
+    """See `Ops.scan`. `inputs` are the fields of ScanInputs."""
+    queries, keys, values, log_decays, rates = inputs
+    heads, key_size, value_size = snapshots.shape[2:]
+    tokens = (len(out), runs[-2])
+    groups = keys.shape[2]
+    if heads % groups:
+        raise ValueError(f"The kernel needs heads in whole groups; got {heads} heads in {groups}.")
+    return [
+        Opcode.SCAN,
+        *_runs(snapshots, snapshots.shape[2:], len(out), runs),
+        _address(queries, "queries", (*tokens, groups, key_size)),
+        _address(keys, "keys", (*tokens, groups, key_size)),
+        _address(values, "values", (*tokens, heads, value_size)),
+        _address(log_decays, "log_decays", (*tokens, heads)),
+        0 if rates is None else _address(rates, "rates", (*tokens, heads)),
+        _address(out, "out", (*tokens, heads, value_size)),
+        groups,
+        heads,
+        key_size,
+        value_size,
     ]
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...modeling.state import cache_length
-from ...ops import AttentionParams, HostOps, NewTokens, Placement, SlotCopy
+from ...ops import AttentionParams, HostOps, NewTokens, Placement, Runs, ScanInputs, SlotCopy
 from ..distributed import all_gather, all_reduce
 from . import instructions
 from .blocks import unblock_rows
@@ -97,6 +97,14 @@ class TracedOps(HostOps):
         plain = unpack_keys(whole_panels.read(keys, 2), self.panel)
         return super().attention_weights(query, plain, replace(at, row_is_slot=True), params)
 
+    def convolve(self, snapshots: Tensor, x: Tensor, taps: Tensor, runs: Runs) -> tuple[Tensor, Tensor]:
+        args = [snapshots, x.contiguous(), taps.contiguous(), _fields(runs)]
+        return self.record(Kernel(instructions.convolve), args, x.shape), snapshots
+
+    def scan(self, snapshots: Tensor, inputs: ScanInputs, runs: Runs) -> tuple[Tensor, Tensor]:
+        args = [snapshots, inputs.map(Tensor.contiguous), _fields(runs)]
+        return self.record(Kernel(instructions.scan), args, inputs.values.shape), snapshots
+
     def all_reduce(self, x: Tensor) -> Tensor:
         return self.record(all_reduce, [x], x.shape) if self.degree > 1 else x
 
@@ -110,6 +118,10 @@ class TracedOps(HostOps):
         # An empty node ends the block. It has no output, so nothing drops it as unused.
         skip.until = self.tracer.record(_nothing, [])
         return self.record(_select, [needed, computed, otherwise], computed.shape)
+
+
+def _fields(runs: Runs) -> list[Any]:
+    return [runs.slots, runs.starts, runs.counts, runs.sources, runs.width, runs.margin]
 
 
 def _is_in_blocks(weight: Tensor) -> bool:

@@ -15,13 +15,15 @@ from ..sharding import Source, split
 from .forms import choose_form
 from .routing import route
 from .separate import SeparateExperts
+from .shared import SharedExpert
 from .stacked import StackedExperts
 from .weights import count_experts, expert_size, locate_weights
 
 
 def find_mixture(layer: nn.Module) -> str | None:
     """The name of the layer's mixture, if it has one."""
-    return next((name for name, child in layer.named_children() if hasattr(child, "experts")), None)
+    children = layer.named_children()
+    return next((name for name, child in children if hasattr(child, "experts") or hasattr(child, "router")), None)
 
 
 class Mixture(nn.Module):
@@ -41,6 +43,8 @@ class Mixture(nn.Module):
         self.router.takes_int4 = False  # it is small, and its errors change the experts
         layout = SeparateExperts if ops.can_branch else StackedExperts
         self.experts = layout(ops, weights.projections, _activation(config))
+        has_shared = hasattr(config, "shared_expert_intermediate_size")
+        self.shared = SharedExpert(ops, f"{prefix}mlp.shared_expert", config, rank) if has_shared else None
         self.sources: dict[str, Source] = {}
         self.output_bias = None
         if weights.output_bias is not None:
@@ -51,7 +55,10 @@ class Mixture(nn.Module):
         """hidden: (batch, width, size)."""
         x = hidden.flatten(0, 1)
         routing = route(self.ops, self.router(x).float(), self.top_k, self.is_normalised)
-        total = self.ops.all_reduce(self.experts(x, routing).to(x.dtype))  # once, after all experts
+        total = self.experts(x, routing)
+        if self.shared is not None:
+            total = total + self.shared(hidden).flatten(0, 1)
+        total = self.ops.all_reduce(total.to(x.dtype))  # once, after all experts
         if self.output_bias is not None:
             total = total + routing.weights_by_expert @ self.output_bias.float()
         total = total.to(x.dtype).reshape(hidden.shape)

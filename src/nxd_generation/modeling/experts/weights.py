@@ -28,13 +28,13 @@ def count_experts(config: Any) -> int:
 
 def expert_size(config: Any) -> int:
     """The width between an expert's projections."""
-    return getattr(config, "moe_intermediate_size", config.intermediate_size)
+    return getattr(config, "moe_intermediate_size", None) or config.intermediate_size
 
 
 def locate_weights(config: Any, prefix: str, inner: Part) -> MixtureWeights:
     """Those of the layer at `prefix`, for a rank that has the part `inner` of each expert's width."""
-    locate = _in_one_tensor if config.model_type == "gpt_oss" else _one_tensor_an_expert
-    return locate(config, prefix, inner)
+    stacked = {"gpt_oss": _in_one_tensor, "granitemoehybrid": _in_two_halves}
+    return stacked.get(config.model_type, _one_tensor_an_expert)(config, prefix, inner)
 
 
 def _one_tensor_an_expert(config: Any, prefix: str, inner: Part) -> MixtureWeights:
@@ -70,3 +70,19 @@ def _in_one_tensor(config: Any, prefix: str, inner: Part) -> MixtureWeights:
     )
     output_bias = Source(stem + "down_proj_bias", (count, hidden))
     return MixtureWeights(f"{prefix}mlp.router", router_has_bias=True, projections=projections, output_bias=output_bias)
+
+
+def _in_two_halves(config: Any, prefix: str, inner: Part) -> MixtureWeights:
+    """Granite keeps (experts, outputs, inputs), in which the gate's outputs come before the up projection's."""
+    count = count_experts(config)
+    hidden = config.hidden_size
+    size = expert_size(config)
+    stem = f"{prefix}block_sparse_moe."
+    weight = Source(stem + "input_linear.weight", (count, 2 * size, hidden), inner, dim=-2)
+    down_weight = Source(stem + "output_linear.weight", (count, hidden, size), inner, dim=-1)
+    projections = (
+        Projection((count, inner.size, hidden), weight),
+        Projection((count, inner.size, hidden), replace(weight, part=inner.shifted(size))),
+        Projection((count, hidden, inner.size), down_weight),
+    )
+    return MixtureWeights(stem + "router.layer", router_has_bias=False, projections=projections)

@@ -5,6 +5,7 @@
 #include "interpreter.h"
 #include "linear.h"
 #include "lora.h"
+#include "recurrence.h"
 #include "reductions.h"
 
 static bool execute(const WriteCache& op) { return write_cache<Float32>(op); }
@@ -16,6 +17,8 @@ static bool step(const Int* words, Other other) {
         case LOW_RANK: return decode<LowRank>(words);
         case WRITE_CACHE: return decode<WriteCache>(words);
         case ATTENTION: return decode<Attention>(words);
+        case CONVOLVE: return decode<Convolve>(words);
+        case SCAN: return decode<Scan>(words);
         case ELEMENTWISE: return decode<Elementwise>(words);
         case REDUCE: return decode<Reduce>(words);
         case NORM: return decode<Norm>(words);

@@ -8,7 +8,7 @@ constexpr int WORDS = 28;
 // In the order of Opcode in instructions.py.
 enum Opcode : Int {
     LINEAR, WRITE_CACHE, ATTENTION, ELEMENTWISE, REDUCE, ARGMAX, TOP_K, NORM, ROTATE, LAYER_NORM, LOW_RANK,
-    BLOCK_LINEAR, WRITE_NARROW_CACHE, NARROW_ATTENTION
+    BLOCK_LINEAR, WRITE_NARROW_CACHE, NARROW_ATTENTION, CONVOLVE, SCAN
 };
 
 template <class Instruction>
