@@ -49,7 +49,12 @@ FLAGS = (
     Flag("enable_lora", "make room for adapters, as --lora_modules and --lora_folder do", action=YES_OR_NO),
     Flag("generation_config", "vllm samples, and sets the checkpoint's defaults aside", choices=("auto", "vllm")),
     Flag("override_generation_config", "defaults for sampling and max_new_tokens", type=json_or_file, metavar="JSON"),
-    Flag("speculative_config", "a draft `model`, or the `method` ngram", type=json_or_file, metavar="JSON"),
+    Flag(
+        "speculative_config",
+        "a draft `model`, or the `method` ngram or eagle3",
+        type=json_or_file,
+        metavar="JSON",
+    ),
 )
 
 _FIXED_MEMORY = "memory is fixed by --max_num_seqs and --max_model_len, and `nxd-generation plan` says what fits"
@@ -124,9 +129,13 @@ def _draft_flags(config: Any) -> dict[str, Any]:
         case {"model": str(model), "num_speculative_tokens": int(count)} if config.get("method") in (
             None,
             "draft_model",
+            "eagle3",
         ):
             return {"draft_model": model, "speculation_length": count + 1}
-    raise ValueError("--speculative_config needs `num_speculative_tokens`, and a draft `model` or the `method` ngram.")
+    raise ValueError(
+        "--speculative_config needs `num_speculative_tokens`, and a draft `model` or the `method` ngram. "
+        "With a `model`, the `method` may be draft_model or eagle3."
+    )
 
 
 def _checked(flag: str, config: Any, keys: tuple[str, ...]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 from ..drafters.base import Drafter
 from ..drafters.candidates import is_generator
 from ..loading.sources import have_same_tokens, tokenizer_of
+from ..modeling.eagle.config import NOT_ALONE, is_eagle_head
 from ..modeling.families import is_predictor
 from ..modeling.support import check_same_input
 from ..requests.conflicts import DraftSources
@@ -42,6 +43,8 @@ class Assistant:
         )
 
     def _check_model(self) -> None:
+        if is_eagle_head(getattr(self.model, "config", None)):
+            raise ValueError(f"This `assistant_model` {NOT_ALONE}")
         if not isinstance(self.model, PreTrainedModel | ForwardHooks):
             raise TypeError(
                 "`assistant_model` must be one of our models, a subclass of NxDGenerationMixin or a transformers "

@@ -117,7 +117,7 @@ def _make_drafter(
 
     runner = graph_runner_of(assistant.target)
     blueprint = runner.backend.blueprint
-    if blueprint.draft is None or blueprint.has_predictor:
+    if blueprint.draft is None or not blueprint.has_draft_model:
         return InGraphDrafter(runner.costs)
     return FusedDrafter(runner, engine.draft_slots, max_positions(blueprint.draft.config), stats)
 

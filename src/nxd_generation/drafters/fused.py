@@ -12,7 +12,7 @@ from .cached import CachedDrafter
 
 
 class InGraphDrafter(BuiltinDrafter):
-    """Early exit and multi-token prediction. They read the target's own state, so there is nothing to keep up."""
+    """Early exit, multi-token prediction and EAGLE-3. The target's passes leave all they need, so none falls behind."""
 
     has_logits = True
     has_confidence = True

@@ -14,6 +14,7 @@ from ..modeling import encoder_decoder
 from ..modeling.causal import CausalDecoder
 from ..modeling.checkpoint import INT4, INT8, Checkpoint
 from ..modeling.decoder import Decoder
+from ..modeling.eagle import EagleHead, check_head, is_eagle_head
 from ..modeling.families import is_predictor
 from ..modeling.predictor import Predictor, check_predictor
 from ..modeling.quantization import Quantized
@@ -51,6 +52,8 @@ class Blueprint:
                 raise ValueError("`draft_model` and `assistant_early_exit` are two drafters. Compile with one of them.")
             if self.has_predictor:
                 check_predictor(self.draft.config, self.checkpoint.config)
+            if self.has_eagle_head:
+                check_head(self.draft.config, self.checkpoint.config)
         elif self.config.draft_quantization:
             raise ValueError("`draft_quantization` needs a `draft_model`. A separate draft has its own `quantization`.")
 
@@ -93,15 +96,26 @@ class Blueprint:
         """Whether the draft is a multi-token predictor, which has no cache of its own."""
         return self.draft is not None and is_predictor(self.draft.config)
 
+    @property
+    def has_eagle_head(self) -> bool:
+        """Whether the draft is an EAGLE-3 head, whose cache the target's own passes fill."""
+        return self.draft is not None and is_eagle_head(self.draft.config)
+
+    @property
+    def has_draft_model(self) -> bool:
+        """Whether the draft is a whole model, whose cache is filled apart from the target's."""
+        return self.draft is not None and not (self.has_predictor or self.has_eagle_head)
+
     def decoders(self, ops: Ops, rank: int, dtype: torch.dtype) -> dict[str, Decoder]:
         """One rank's decoders, without weights, under the names in `checkpoints`."""
         decoder = partial(_make_decoder, ops=ops, rank=rank, dtype=dtype, copies_tied_head=self.copies_tied_head)
         target = decoder(self.checkpoint, self._target_config)
         if self.draft is None:
             return {"target": target}
-        if self.has_predictor:
+        if not self.has_draft_model:
             assert isinstance(target, CausalDecoder)
-            return {"target": target, "draft": Predictor(self.draft, self._draft_config, target)}
+            kind = Predictor if self.has_predictor else EagleHead
+            return {"target": target, "draft": kind(self.draft, self._draft_config, target)}
         return {"target": target, "draft": decoder(self.draft, self._draft_config, vocab_size=target.vocab_size)}
 
     def networks(self, ops: Ops, rank: int, dtype: torch.dtype) -> dict[str, Decoder | Tower]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..modeling.decoder import Decoder
+from ..modeling.eagle import EagleHead
 from ..modeling.predictor import Predictor
 from ..modeling.state import TokenHistory
 from ..ops import Placement, fill, zeros
@@ -66,6 +67,23 @@ class PredictorProposer(Proposer):
     def step(self, tokens: Tensor, at: Placement, hidden: Tensor | None) -> tuple[Tensor, Tensor]:
         assert hidden is not None
         output = self.predictor.predict(tokens, hidden.to(self.predictor.dtype), self.start)
+        return output.logits, output.hidden.float()
+
+
+class EagleProposer(Proposer):
+    """An EAGLE-3 head. It starts from the target's state before the last token, at `start`, and goes on from its own.
+
+    Its steps write to its cache, and verifying writes over that from the target's states.
+    """
+
+    def __init__(self, head: EagleHead, last_token: Tensor, start: Placement) -> None:
+        self.head = head
+        self.first_tokens = last_token
+        self.first_hidden = head.state_before(start).float()
+
+    def step(self, tokens: Tensor, at: Placement, hidden: Tensor | None) -> tuple[Tensor, Tensor]:
+        assert hidden is not None
+        output = self.head.predict(tokens, hidden.to(self.head.dtype), at)
         return output.logits, output.hidden.float()
 
 

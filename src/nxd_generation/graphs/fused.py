@@ -12,7 +12,7 @@ from ..sampling.acceptance import is_offered
 from .base import Graph, SamplingGraph
 from .blueprint import Blueprint
 from .buckets import Buckets
-from .drafting import DraftLoop, DraftModelProposer, EarlyExitProposer, PredictorProposer, Proposer
+from .drafting import DraftLoop, DraftModelProposer, EagleProposer, EarlyExitProposer, PredictorProposer, Proposer
 from .inputs import Array, Spans, TokenInputs, idle_sampling, idle_tokens
 from .model import StaticModel
 
@@ -73,6 +73,8 @@ class FusedGraph(SamplingGraph):
     def _proposer(self, model: StaticModel, last_two: Tensor, spans: Spans) -> Proposer:
         if model.config.assistant_early_exit:
             return EarlyExitProposer(model.target, model.config.assistant_early_exit, last_two[:, 1:])
+        if model.has_eagle_head:
+            return EagleProposer(model.draft, last_two[:, 1:], self.place(model, spans.starts, spans.counts, 1))
         if not model.has_predictor:
             return DraftModelProposer(model.draft, last_two)
         hidden = model.hidden_states.read(at_least(spans.starts - 1, 0))

@@ -27,7 +27,7 @@ class StaticModel(nn.Module):
     """
 
     target: Decoder
-    draft: Any  # a Decoder or a Predictor, if the blueprint has a draft
+    draft: Any  # a Decoder, a Predictor or an EagleHead, if the blueprint has a draft
     vision: Tower  # if it has a tower
     splice: Splice
     history: TokenHistory  # if it `has_sampler`
@@ -39,6 +39,7 @@ class StaticModel(nn.Module):
         self.ops = ops
         self.has_sampler = blueprint.has_sampler
         self.has_predictor = blueprint.has_predictor
+        self.has_eagle_head = blueprint.has_eagle_head
         for name, network in blueprint.networks(ops, rank, dtype).items():
             self.add_module(name, network)
         if blueprint.vision is not None:
@@ -82,7 +83,8 @@ class StaticModel(nn.Module):
         return DeviceSampler(Settings.unpack(inputs.settings), vocabulary, self.config.max_topk, inputs.constraints)
 
     def slot_states(self, include_draft: bool = True) -> list[SlotState]:
-        """All that a slot holds."""
+        """All that a slot holds. An EAGLE-3 head's state is written with the target's, and so counts as that."""
+        include_draft = include_draft or self.has_eagle_head
         parts = [part for name, part in self.named_children() if include_draft or name != "draft"]
         return [module for part in parts for module in part.modules() if isinstance(module, SlotState)]
 

@@ -12,6 +12,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, GenerationConfig, Pretraine
 
 from ..compat import check_release, config_values, explicit_options, generation_config_from_model
 from ..config import read_json
+from ..modeling.eagle.config import NOT_ALONE
 
 MODEL_CONFIG_FILE = "config.json"
 GENERATION_CONFIG_FILE = "generation_config.json"
@@ -25,6 +26,19 @@ def read_config(folder: Path) -> PretrainedConfig:
     if not path.is_file():
         raise FileNotFoundError(f"{folder} holds no config.json, so it is neither a checkpoint nor a saved model.")
     values = read_json(path)
+    if describes_head(values):
+        raise ValueError(f"{folder} {NOT_ALONE}")
+    return make_config(values, path)
+
+
+def describes_head(values: dict[str, Any]) -> bool:
+    """Whether a config.json is that of a draft head. The first EAGLE-3 heads call themselves plain Llamas."""
+    is_named = "eagle3" in str(values.get("architectures")).lower()
+    return is_named or "draft_vocab_size" in values or "speculators_model_type" in values
+
+
+def make_config(values: dict[str, Any], path: Path) -> PretrainedConfig:
+    """From the values of the config.json at `path`."""
     model_type = values.get("model_type")
     _check_model_type(model_type, path)
     try:

@@ -18,6 +18,7 @@ from ..config import CONFIG_FILE, DTYPES, NxDNeuronConfig, read_json
 from ..graphs.blueprint import DRAFT_FOLDER, VISION_FOLDER, Blueprint
 from ..messages import check_choice, logger
 from ..modeling.checkpoint import WEIGHTS_FILE, Checkpoint, ConfigOnly, ModelCheckpoint
+from ..modeling.eagle.config import NOT_ALONE, is_eagle_head
 from ..modeling.families import is_listed, takes_audio, text_model_config
 from ..modeling.pooling import Pooling
 from ..modeling.support import T5_LENGTH, check_architecture, check_target, max_positions
@@ -32,6 +33,7 @@ from .adapters.folders import check_named_base, find_base
 from .adapters.in_memory import is_adapted, take_apart
 from .adapters.merged import merge, merge_tower
 from .configs import GENERATION_CONFIG_FILE, MODEL_CONFIG_FILE, read_config, read_generation_defaults
+from .eagle import PICKLE_FILE, HeadCheckpoint, holds_head, read_head_config
 from .hub import ModelFolder
 from .manifest import MANIFEST_FILE
 from .pooling import has_pooling, read_pooling
@@ -58,7 +60,7 @@ class ModelSource(ABC):
     config: PretrainedConfig  # of the text model
     origin: dict[str, Any]  # `checkpoint_id` and `checkpoint_revision`
     stored: NxDNeuronConfig | None = None  # the shapes that it was saved with
-    draft: "ModelSource | None" = None
+    draft: "ModelSource | HeadSource | None" = None
     vision_config: PretrainedConfig | None = None  # the whole model's, if it has a tower
     _adapter: FittedAdapter | None = None  # to merge; `config` is then the merged model's
 
@@ -119,12 +121,18 @@ class ModelSource(ABC):
             return tower
         return merge_tower(tower, self._adapter, config.torch_dtype)
 
+    def _draft_checkpoint(self, config: NxDNeuronConfig, target: Checkpoint) -> Checkpoint | None:
+        if isinstance(self.draft, HeadSource):
+            return self.draft.checkpoint(target)
+        quantization = config.quantization or config.draft_quantization
+        return self.draft._merged_checkpoint(config, quantization) if self.draft else None
+
     def with_draft(self: Source, draft_model: Any, **hub_options: Any) -> Source:
         """Fuse in `draft_model`, unless that is None. `hub_options` are the target's."""
         if draft_model is None:
             return self
         self.draft = _open_draft(draft_model, hub_options)
-        if not have_same_tokens(self.tokenizer(), self.draft.tokenizer()):
+        if isinstance(self.draft, ModelSource) and not have_same_tokens(self.tokenizer(), self.draft.tokenizer()):
             raise ValueError(
                 "The draft has another tokenizer than the target, so it cannot be fused. Choose a draft from the same "
                 "family, or pass this one to generate() as `assistant_model`, with its `assistant_tokenizer`."
@@ -162,8 +170,7 @@ class ModelSource(ABC):
         with self._reading():
             self._check_can_compile(outline)
             checkpoint = self._merged_checkpoint(config, config.quantization)
-            draft_quantization = config.quantization or config.draft_quantization
-            draft = self.draft._merged_checkpoint(config, draft_quantization) if self.draft else None
+            draft = self._draft_checkpoint(config, checkpoint)
             vision = self._merged_tower(config)
         blueprint = Blueprint(checkpoint, config, draft, vision=vision)
         blueprint.check_weights()
@@ -182,6 +189,8 @@ class MemorySource(ModelSource):
         model, adapter = take_apart(model) if is_adapted(model) else (model, None)
         if not isinstance(model, PreTrainedModel):
             raise TypeError(f"`model` must be a transformers model; got {type(model).__name__}. Try `from_pretrained`.")
+        if is_eagle_head(model.config):
+            raise ValueError(f"This {type(model).__name__} {NOT_ALONE}")
         self._model = model
         self._tokenizer = tokenizer
         self.origin = {}
@@ -257,7 +266,7 @@ class FolderSource(ModelSource):
         self.stored = NxDNeuronConfig.from_pretrained(self._folder.path)
         self._compiled = SavedCompile(self._folder.path, saved.manifest.backend, self.stored)
         if f"{DRAFT_FOLDER}/{MODEL_CONFIG_FILE}" in saved.manifest.files:
-            self.draft = FolderSource(self._folder.path / DRAFT_FOLDER)
+            self.draft = _open_draft(self._folder.path / DRAFT_FOLDER, {})
         if f"{VISION_FOLDER}/{MODEL_CONFIG_FILE}" in saved.manifest.files:
             self.vision_config = read_config(self._folder.path / VISION_FOLDER)
 
@@ -370,6 +379,21 @@ class FolderSource(ModelSource):
             self._compiled.adopt(backend)
 
 
+class HeadSource:
+    """An EAGLE-3 head, on disk or on the Hub. It can only be a draft."""
+
+    def __init__(self, folder: ModelFolder) -> None:
+        self._folder = folder
+        self.config = read_head_config(folder.path)
+
+    def checkpoint(self, target: Checkpoint) -> Checkpoint:
+        folder = self._folder
+        folder.fetch([WEIGHTS_FILE], shows_progress=True)
+        if not (folder.path / WEIGHTS_FILE).is_file():
+            folder.fetch(shard_names(folder.path) or [PICKLE_FILE], shows_progress=True)
+        return HeadCheckpoint(folder.path, self.config, target)
+
+
 def default_config(config: PretrainedConfig, for_neuron: bool, fields: dict[str, Any]) -> NxDNeuronConfig:
     """A config with `fields`, over the defaults that follow from the model and this host."""
     config = text_model_config(config)
@@ -407,10 +431,11 @@ def _not_compiled(model_id: str | os.PathLike[str], folder: Path) -> ValueError:
     return refusal(f"{model_id} is not a saved model: it has no {MANIFEST_FILE}", cure)
 
 
-def _open_draft(draft_model: Any, hub_options: dict[str, Any]) -> ModelSource:
+def _open_draft(draft_model: Any, hub_options: dict[str, Any]) -> ModelSource | HeadSource:
     if isinstance(draft_model, str | os.PathLike):
         options: dict[str, Any] = hub_options | {"revision": None, "subfolder": None}
-        return FolderSource(draft_model, **options)
+        folder = ModelFolder(draft_model, **options)
+        return HeadSource(folder) if holds_head(folder.path) else FolderSource(draft_model, **options)
     if isinstance(draft_model, PreTrainedModel) or is_adapted(draft_model):
         return MemorySource(draft_model, tokenizer_of(draft_model))
     raise TypeError(
