@@ -149,7 +149,7 @@ def _with_rope_scaling(values: dict[str, Any]) -> dict[str, Any]:
     rope_type = scaling.get("rope_type", "default")
     if model_type == "phi3" and rope_type == "longrope":  # it refuses any other key
         scaling = {"type": "longrope", "short_factor": scaling["short_factor"], "long_factor": scaling["long_factor"]}
-    values["rope_scaling"] = None if rope_type == "default" else scaling
+    values["rope_scaling"] = None if rope_type == "default" and "mrope_section" not in scaling else scaling
     return values
 
 

@@ -93,3 +93,14 @@ def test_qwens_published_layout_loads(tmp_path):
     save_file(weights, tmp_path / "model.safetensors")
     config = neuron_config(sequence_length=96)
     assert_same_logits(model, NeuronModelForImageTextToText.from_pretrained(tmp_path, config, "eager"))
+
+
+def test_rotary_sections_written_by_transformers_5_are_read_by_either_release(tmp_path):
+    model = tiny_model("qwen3_vl")
+    model.save_pretrained(tmp_path)
+    values = json.loads((tmp_path / "config.json").read_text())
+    text = {name: x for name, x in values["text_config"].items() if not name.startswith("rope")}
+    rope = FAMILIES["qwen3_vl"]["text_config"]["rope_scaling"] | {"rope_theta": 100.0}
+    (tmp_path / "config.json").write_text(json.dumps(values | {"text_config": text | {"rope_parameters": rope}}))
+    config = neuron_config(sequence_length=96)
+    assert_same_logits(model, NeuronModelForImageTextToText.from_pretrained(tmp_path, config, "eager"))

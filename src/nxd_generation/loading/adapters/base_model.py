@@ -16,8 +16,6 @@ from ...modeling.weight_names import HEAD, spellings, text_model_keys, tower_key
 from .changes import Change
 from .config import MERGE_WITH_PEFT, AdapterConfig
 
-Shapes = dict[str, tuple[int, ...]]
-
 
 @dataclass(frozen=True)
 class FittedAdapter:
