@@ -13,7 +13,7 @@ COPY src src
 # PyPI's torch would bring several GB of CUDA.
 # hadolint ignore=DL3013
 RUN pip install --no-cache-dir --index-url https://download.pytorch.org/whl/cpu "torch>=2.8" \
-    && pip install --no-cache-dir ".[server,audio]"
+    && pip install --no-cache-dir ".[server,audio,images]"
 
 # As SageMaker wants it, which also kills a container 30 seconds after SIGTERM.
 ENV NXD_SERVE_MODEL=/opt/ml/model \

@@ -8,7 +8,7 @@ WORKDIR /opt/nxd-generation
 COPY pyproject.toml README.md LICENSE ./
 COPY src src
 # hadolint ignore=DL3013
-RUN pip install --no-cache-dir --extra-index-url https://pip.repos.neuron.amazonaws.com ".[neuron,server,audio]"
+RUN pip install --no-cache-dir --extra-index-url https://pip.repos.neuron.amazonaws.com ".[neuron,server,audio,images]"
 
 # As SageMaker wants it, which also kills a container 30 seconds after SIGTERM, and allows too little time to compile.
 ENV NXD_SERVE_MODEL=/opt/ml/model \

@@ -30,6 +30,8 @@ POISON = 7  # a token whose embedding is NaN, and which no greedy row chooses by
 class FrontEnds:
     """One model behind all three."""
 
+    compile_flags = COMPILE_FLAGS
+
     def __init__(self, folder, source, server, model):
         self.folder, self.source, self.server, self.model = folder, source, server, model
 
@@ -42,7 +44,7 @@ class FrontEnds:
             contextlib.redirect_stdout(out),
             contextlib.redirect_stderr(err),
         ):
-            status = main([words[0], str(self.folder), *map(str, words[1:]), *COMPILE_FLAGS])
+            status = main([words[0], str(self.folder), *map(str, words[1:]), *self.compile_flags])
         return status, out.getvalue(), err.getvalue()
 
     def from_python(self, texts, options):

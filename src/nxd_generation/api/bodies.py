@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, PlainValidator, PrivateAttr, 
 
 from ..messages import suggest
 from ..requests.options import MAX_TOP_LOGPROBS, SPECS, Scope
+from ..text.chat.content import pictures_in
 from ..text.chat.messages import Message, read_messages
 from . import vllm_fields
 from .errors import ApiError, bad_request
@@ -110,6 +111,10 @@ class Body(StrictModel):
     def all_prompts(self) -> list[Any]:
         """Each a string, token ids or messages."""
         raise NotImplementedError
+
+    @property
+    def has_pictures(self) -> bool:
+        return any(map(pictures_in, self.all_prompts))
 
     @property
     def echoes(self) -> bool:

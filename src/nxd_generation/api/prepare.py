@@ -8,7 +8,6 @@ from ..compat import explicit_options
 from ..engine.request import Request
 from ..engine.speculation import Speculation
 from ..requests.options import Options
-from ..requests.prompts import Prompt
 from ..requests.text import TextRequests
 from .bodies import Body, ChatBody
 from .errors import refusing
@@ -19,6 +18,7 @@ COMPLETION_TOKENS = 16  # OpenAI's default
 class Prepared(NamedTuple):
     requests: list[Request]  # `n` for each prompt
     options: Options
+    picture_bytes: int = 0  # that the requests hold until they are finished
 
 
 def api_defaults(generation_config: Any) -> dict[str, Any]:
@@ -43,11 +43,12 @@ class Preparer:
             is_scored = is_echo_scored or body.prompt_logprobs is not None
             num_top = max(options.top_logprobs if is_echo_scored else 0, body.prompt_logprobs or 0)
             prompts = [
-                Prompt(self.text_requests.encode(prompt, options), is_scored=is_scored, num_top=num_top)
+                dataclasses.replace(self.text_requests.encode(prompt, options), is_scored=is_scored, num_top=num_top)
                 for prompt in body.all_prompts
             ]
             default_new_tokens = self.capabilities.capacity if isinstance(body, ChatBody) else COMPLETION_TOKENS
-            return Prepared(self.text_requests.build(prompts, options, default_new_tokens), options)
+            picture_bytes = sum(prompt.image_inputs["pixel_values"].nbytes for prompt in prompts if prompt.image_inputs)
+            return Prepared(self.text_requests.build(prompts, options, default_new_tokens), options, picture_bytes)
 
     def _options(self, body: Body) -> Options:
         given = body.options.values

@@ -25,7 +25,7 @@ REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
     "stream_interval": ((1,), "a stream has a chunk for each step"),
     "vllm_xargs": (({},), "give each option as a field of its own"),
     "kv_transfer_params": ((), "prefill and decode run in one server"),
-    **dict.fromkeys(("mm_processor_kwargs", "media_io_kwargs"), (({},), "only text is supported")),
+    "media_io_kwargs": (({},), "a picture with transparency is always laid over white, and videos are not read"),
 }
 
 

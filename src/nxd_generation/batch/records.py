@@ -61,7 +61,7 @@ def _read_prompt(record: dict[str, Any]) -> str | list[Message]:
     if not is_empty(messages):
         if not is_empty(prompt):
             raise ValueError("It has both `prompt` and `messages`. Keep one.")
-        return read_messages(messages, template_extras=True)
+        return read_messages(messages, is_local=True)
     if "prompt" not in record and "messages" not in record:
         raise ValueError(f"It must be an object with either `prompt` or `messages`.{_hint(record)}")
     if not isinstance(prompt, str) or not prompt:

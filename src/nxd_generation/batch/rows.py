@@ -5,6 +5,7 @@ import json
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from ..api.errors import respell
@@ -57,14 +58,14 @@ def digest_of(value: Any) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
-# From an entry, its options and its own system message, to its tokens.
-Encoder = Callable[[Entry, Options, str | None], list[int]]
+# From an entry, its options and its own system message, to its prompt.
+Encoder = Callable[[Entry, Options, str | None], Prompt]
 
 
 class PromptRow(Row):
     """A `prompt` or `messages`, beside labels and settings of its own."""
 
-    __slots__ = ("_extras_json", "_is_chat", "_num_results", "_tokens")
+    __slots__ = ("_extras_json", "_is_chat", "_num_results", "_tokens", "_with_pictures")
 
     def __init__(
         self,
@@ -80,19 +81,19 @@ class PromptRow(Row):
         self._extras_json = json.dumps(entry.extras, ensure_ascii=False)
         try:
             options = text_requests.options(is_chat, settings.options.values)
-            self._tokens = array("i", encode(entry, options, settings.system))
-            if settings.options.values:
-                self._requests(text_requests, options)
+            prompt = encode(entry, options, settings.system)
+            if settings.options.values or prompt.image_inputs:
+                text_requests.build([prompt], options, COMMAND_NEW_TOKENS)
             else:  # the command has checked the rest
-                text_requests.check_length(self._tokens.tolist(), options)
+                text_requests.check_length(prompt.tokens, options)
         except ValueError as error:
             raise ValueError(respell(str(error), settings.options.spelling, in_openai_words=False)) from None
+        self._tokens = array("i", prompt.tokens)
+        # Pixels are too large to hold, so they are read again in the row's turn.
+        self._with_pictures = partial(encode, entry, options, settings.system) if prompt.image_inputs else None
         self._num_results = options.num_return_sequences
         if taken := (entry.extras.keys() - settings.keys) & set(optional_keys(options)):
             raise ValueError(f"The key `{min(taken)}` is part of the result. Remove or rename it.")
-
-    def _requests(self, text_requests: TextRequests, options: Options) -> list[Request]:
-        return text_requests.build([Prompt(self._tokens.tolist())], options, COMMAND_NEW_TOKENS)
 
     @property
     def num_results(self) -> int:
@@ -102,7 +103,8 @@ class PromptRow(Row):
         extras = json.loads(self._extras_json)
         settings = read_settings(extras, text_requests.builder.adapters)
         options = text_requests.options(self._is_chat, settings.options.values)
-        requests = self._requests(text_requests, options)
+        prompt = self._with_pictures() if self._with_pictures else Prompt(self._tokens.tolist())
+        requests = text_requests.build([prompt], options, COMMAND_NEW_TOKENS)
         return Task(requests, options, lambda: self._results(extras, requests, options, text_requests))
 
     def _results(

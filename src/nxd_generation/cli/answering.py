@@ -3,6 +3,7 @@
 import time
 import uuid
 from argparse import Namespace
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -22,7 +23,8 @@ from ..requests.resolve import OptionResolver
 from ..requests.text import Messages, TextRequests, imply_sampling
 from ..runners.capabilities import Capabilities
 from ..stats import Stats
-from ..text.chat.messages import Message
+from ..text.chat.content import PicturePart
+from ..text.chat.messages import Message, user_message
 from ..text.chat.parts import Content, Part, Thought
 from ..text.chat.template import check_template
 from ..text.prompts import PromptTooLong
@@ -83,11 +85,15 @@ class Answerer:
         resolver = OptionResolver(self.source.generation_config(), self.tokenizer, drafts)
         capabilities = Capabilities.of_graphs(self.config, self.source.config, self.source.vision_config)
         builder = RequestBuilder(capabilities, self.tokenizer, warns=False, adapters=self._adapters)
-        requests = TextRequests(resolver, builder, self.options)
+        requests = TextRequests(resolver, builder, self.options, get_processor=lambda: self._processor)
         choose_adapters(requests.base_options.adapter_names, 1, self._adapters)
         if not capabilities.takes_audio:
             requests.build([Prompt([0])], requests.settings_for(self.uses_template), COMMAND_NEW_TOKENS)
         return requests
+
+    @cached_property
+    def _processor(self) -> Any:
+        return self.source.processor().get(self.tokenizer)
 
     @cached_property
     def model(self) -> Any:
@@ -113,22 +119,29 @@ class Answerer:
         model = self.model  # which completes the options
         return TextClient(model, self.options, warns=warns)
 
-    def encode_question(self, text: str, options: Options | None = None, system: str | None = None) -> list[int]:
+    def encode_question(self, text: str) -> list[int]:
+        return self.question(text).tokens
+
+    def question(
+        self, text: str, pictures: Sequence[PicturePart] = (), options: Options | None = None, system: str | None = None
+    ) -> Prompt:
         """`options` and `system` are a row's own, in place of the flags."""
         if self.uses_template:
-            return self.encode_chat([{"role": "user", "content": text}], options, system)
+            return self.encode_chat([user_message(text, pictures)], options, system)
+        if pictures:
+            raise ValueError("--image needs a chat template, and this model has none or --raw is set.")
         if system is not None or self.args.system is not None:
             name = "--system" if system is None else "`system`"
             raise ValueError(f"{name} needs a chat template, and this model has none or --raw is set.")
         return self._encode(text, options)
 
-    def encode_chat(self, messages: Messages, options: Options | None = None, system: str | None = None) -> list[int]:
+    def encode_chat(self, messages: Messages, options: Options | None = None, system: str | None = None) -> Prompt:
         system = self.args.system if system is None else system
         if system is not None:
             messages = [{"role": "system", "content": system}, *messages]
         return self._encode(messages, options)
 
-    def _encode(self, prompt: str | Messages, options: Options | None) -> list[int]:
+    def _encode(self, prompt: str | Messages, options: Options | None) -> Prompt:
         try:
             return self.requests.encode(prompt, options or self.requests.options(self.uses_template))
         except PromptTooLong as error:
@@ -138,17 +151,17 @@ class Answerer:
                 raise PromptTooLong(f"{error} The limit is the model's `max_context_length`.") from None
             raise PromptTooLong(f"{error} A higher --sequence_length makes room for longer ones.") from None
 
-    def room_after(self, prompt: list[int]) -> int:
-        return self.config.sequence_length - (1 if self.source.config.is_encoder_decoder else len(prompt))
+    def room_after(self, prompt: Prompt) -> int:
+        return self.config.sequence_length - (1 if self.source.config.is_encoder_decoder else len(prompt.tokens))
 
-    def answer(self, prompt: list[int], parts_reasoning: bool = False) -> Message:
+    def answer(self, prompt: Prompt, parts_reasoning: bool = False) -> Message:
         """Print the answer to standard output, and return it. Several answers, calls or scores print as JSON.
 
         With `parts_reasoning`, a model's reasoning goes to standard error.
         """
         client = self.open_client()
         options = client.requests.options(self.uses_template)
-        requests = client.requests.build([Prompt(prompt)], options, COMMAND_NEW_TOKENS)
+        requests = client.requests.build([prompt], options, COMMAND_NEW_TOKENS)
         is_parted = parts_reasoning or options.grammar_option or not options.include_reasoning
         reader = (client.requests.reader if is_parted else client.requests.plain_reader)(requests[0], options)
         began = time.perf_counter()

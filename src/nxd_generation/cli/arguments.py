@@ -76,7 +76,7 @@ def _with_environment(
     """The command line's `args` again, over the flags that variables stand for."""
     has_model = bool(args.paths or rest or args.model)
     # A flag that takes several words has taken MODEL too, if that came after it.
-    lists = [name for name in serve.SEVERAL_WORDS if len(getattr(args, name) or ()) > 1]
+    lists = [name for name in (*serve.SEVERAL_WORDS, "allowed_media_domains") if len(getattr(args, name) or ()) > 1]
 
     merged = argparse.Namespace(command=args.command)
     for variable, own_words in flags_from_environment(parser, has_model):

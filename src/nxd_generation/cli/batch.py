@@ -18,6 +18,7 @@ from ..batch.resume import Done, find_done
 from ..batch.rows import PromptRow, Row, Task, digest_of
 from ..batch.settings import read_settings
 from ..requests.options import Options
+from ..requests.prompts import Prompt
 from .answering import Answerer
 from .generation_flags import given_options
 from .loading import open_source
@@ -85,9 +86,9 @@ class _RowReader:
         self._setting_keys |= settings.keys
         return PromptRow(entry, settings, answerer.uses_template, self._encode, answerer.requests, self._flags_digest)
 
-    def _encode(self, entry: Entry, options: Options, system: str | None) -> list[int]:
+    def _encode(self, entry: Entry, options: Options, system: str | None) -> Prompt:
         if isinstance(entry.prompt, str):
-            return self._answerer.encode_question(entry.prompt, options, system)
+            return self._answerer.question(entry.prompt, (), options, system)
         return self._answerer.encode_chat(entry.prompt, options, system)
 
     def _openai_row(self, entry: ApiEntry) -> Row:

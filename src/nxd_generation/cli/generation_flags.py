@@ -92,6 +92,8 @@ def _argparse_settings(kind: kinds.Kind) -> dict[str, Any]:
             return {"metavar": "TEXT"}
         case kinds.ToolChoice():
             return {"type": _tool_choice, "metavar": "NAME"}
+        case kinds.Hosts():
+            return {"nargs": "+", "metavar": "HOST"}
         case kinds.Strings():
             return {"action": "append", "metavar": "TEXT"}
         case kinds.TokenIds():
@@ -132,7 +134,7 @@ def add_generation_flags(
 
     generating = parser.add_argument_group("generating", f"{about} JSON may also be the name of a file.")
     add_flags(generating, (SYSTEM_FLAG, *for_request, MODULES_FLAG, UNSET_FLAG), defaults, hidden)
-    add_flags(parser.add_argument_group("templates, tools and reasoning"), for_chat, defaults, hidden)
+    add_flags(parser.add_argument_group("templates, tools, reasoning and pictures"), for_chat, defaults, hidden)
     add_flags(
         parser.add_argument_group("drafting, reuse and watermarks"), (ASSISTANT_FLAG, *for_session), defaults, hidden
     )

@@ -3,12 +3,15 @@
 import sys
 from argparse import Namespace
 
+from ..text.chat.content import PicturePart, local_picture
 from .flags import Flag
 
 BYTE_ORDER_MARK = "\ufeff"
+IMAGE_FLAG = Flag("image", "a picture to ask about; repeat the flag for several", action="append", metavar="FILE")
 PROMPT_FLAGS = (
     Flag("prompt", "the question, or the text to continue", "standard input", alias="-p", metavar="TEXT"),
     Flag("raw", "continue the text, without the chat template", action="store_true"),
+    IMAGE_FLAG,
 )
 
 
@@ -18,6 +21,10 @@ def read_prompt(args: Namespace) -> str:
     if not text:
         raise ValueError("The prompt is empty. Give one with --prompt, or on standard input.")
     return text
+
+
+def given_pictures(args: Namespace) -> list[PicturePart]:
+    return [local_picture(name, "--image") for name in args.image or ()]
 
 
 def _read_standard_input() -> str:

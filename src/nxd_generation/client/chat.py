@@ -4,7 +4,6 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
-from ..requests.prompts import Prompt
 from ..text.chat.messages import read_messages
 from ..text.chat.template import check_template
 from .text_client import TextClient
@@ -22,8 +21,8 @@ def take_turn(model: Any, messages: Any, keywords: Mapping[str, Any]) -> dict[st
     if options.chat_template is not None:
         check_template(model.tokenizer, options.chat_template)
 
-    prompt = client.requests.encode(read_messages(messages, template_extras=True), options)
-    (request,) = client.requests.build([Prompt(prompt)], options, client.engine.runner.capabilities.capacity)
+    prompt = client.requests.encode(read_messages(messages, is_local=True), options)
+    (request,) = client.requests.build([prompt], options, client.engine.runner.capabilities.capacity)
     with client.session():
         client.finish([request], options)
     reader = client.requests.reader(request, options, key=uuid.uuid4().hex)

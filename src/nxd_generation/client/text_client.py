@@ -47,7 +47,7 @@ class TextClient:
         runner = self.engine.runner
         resolver = OptionResolver(model.generation_config, model.tokenizer, assistant.drafts, warns=False)
         builder = RequestBuilder(runner.capabilities, model.tokenizer, runner.broadcast, warns, self.engine.adapters)
-        self.requests = TextRequests(resolver, builder, settings, defaults)
+        self.requests = TextRequests(resolver, builder, settings, defaults, lambda: model.processor)
 
         options = self.requests.base_options
         if mixes_sampling:

@@ -5,12 +5,16 @@ from typing import Any
 
 import torch
 
+from ..client.text_client import TextClient
 from ..compat import explicit_options
 from ..engine.confidence import SCORES
 from ..generation.mixin import ON_STEP, NxDGenerationMixin
 from ..messages import check_choice, check_integer, check_number
 from ..requests.deepconf import share_to_keep
-from ..requests.options import DEFAULT_WINDOW
+from ..requests.options import DEFAULT_WINDOW, PICTURE_OPTIONS
+from ..requests.prompts import Prompt
+from ..text.chat.content import pictures_in
+from ..text.chat.messages import read_messages
 from ..text.chat.template import ChatTemplate
 from ..text.prompts import encode_text
 from .answers import EXTRACTORS, Extractor
@@ -55,7 +59,8 @@ def deep_think(
     if not isinstance(model, NxDGenerationMixin):
         raise TypeError(f"`model` must be one of our models; got {type(model).__name__}. Compile it with `from_model`.")
     check_settings(mode, budget, warmup_traces, variant, eta, threshold, window_size, consensus, score, extract_answer)
-    tokens, is_chat = _encode(tokenizer, prompt)
+    for_pictures = {name: options.pop(name) for name in PICTURE_OPTIONS if name in options}
+    encoded, is_chat = _encode(model, tokenizer, prompt, for_pictures)
     options = _generate_options(options, is_chat, model.neuron_config.sequence_length)
     is_online = mode == "online"
     supervisor = Supervisor(
@@ -71,8 +76,8 @@ def deep_think(
         on_trace=on_trace,
     )
     options |= {"num_return_sequences": budget, "output_confidences": True, "tokenizer": tokenizer, ON_STEP: supervisor}
-    input_ids = torch.tensor([tokens], dtype=torch.long)
-    stats = model.generate(input_ids, torch.ones_like(input_ids), **options).stats
+    input_ids = torch.tensor([encoded.tokens], dtype=torch.long)
+    stats = model.generate(input_ids, torch.ones_like(input_ids), **encoded.image_inputs, **options).stats
     votes = count_votes(supervisor.traces, is_weighted=score is not None)
     return DeepThinkResult(
         answer=next(iter(votes), None),
@@ -116,22 +121,32 @@ def check_settings(
         check_choice("extract_answer", extract_answer, EXTRACTORS)
 
 
-def _encode(tokenizer: Any, prompt: Any) -> tuple[list[int], bool]:
-    """The prompt's tokens, and whether they went through the chat template."""
+def _encode(model: Any, tokenizer: Any, prompt: Any, for_pictures: dict[str, Any]) -> tuple[Prompt, bool]:
+    """The prompt, and whether it went through the chat template here."""
+    if isinstance(prompt, Prompt):  # the command's
+        return prompt, False
     if not hasattr(tokenizer, "decode"):
         raise TypeError(f"`tokenizer` must be a transformers tokenizer; got {type(tokenizer).__name__}.")
     if hasattr(prompt, "flatten") and (prompt.ndim == 1 or len(prompt) == 1):
         prompt = prompt.flatten().tolist()
     if isinstance(prompt, str) and prompt:
         if not tokenizer.chat_template:
-            return encode_text(tokenizer, prompt), False
+            return Prompt(encode_text(tokenizer, prompt)), False
         prompt = [{"role": "user", "content": prompt}]
     if isinstance(prompt, list) and prompt:
         if all(isinstance(message, dict) for message in prompt):
-            return encode_text(tokenizer, ChatTemplate(tokenizer).render(prompt), add_special_tokens=False), True
+            return _encode_chat(model, tokenizer, prompt, for_pictures), True
         if all(isinstance(token, int) for token in prompt):
-            return prompt, False
+            return Prompt(prompt), False
     raise ValueError(f"`prompt` must be one question, list of messages or row of token ids; got {prompt!r:.80}.")
+
+
+def _encode_chat(model: Any, tokenizer: Any, messages: list[Any], for_pictures: dict[str, Any]) -> Prompt:
+    has_parts = any(isinstance(message.get("content"), list) for message in messages)
+    if has_parts and pictures_in(read := read_messages(messages, is_local=True)):
+        requests = TextClient(model, for_pictures).requests
+        return requests.encode(read, requests.options(is_chat=True))
+    return Prompt(encode_text(tokenizer, ChatTemplate(tokenizer).render(messages), add_special_tokens=False))
 
 
 def _generate_options(options: dict[str, Any], is_chat: bool, sequence_length: int) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..messages import check_choice, check_integer, check_number
+from ..pictures.settings import read_hosts, read_settings
 from ..text.chat.tools import Tool, read_tool_choice, read_tools
 from ..text.prompts import check_is_unicode
 
@@ -157,6 +158,16 @@ class Variables(Kind):
         if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
             raise ValueError(f"`{name}` must be an object with a value for each name; got {value!r:.80}.")
         return dict(value)
+
+
+class PictureSettings(Variables):
+    def read(self, name: str, value: Any) -> Any:
+        return read_settings(super().read(name, value)) or None
+
+
+class Hosts(Strings):
+    def read(self, name: str, value: Any) -> tuple[str, ...]:
+        return read_hosts(super().read(name, value))
 
 
 class Tools(Kind):

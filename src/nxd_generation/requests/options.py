@@ -16,11 +16,13 @@ from .kinds import (
     Confidences,
     Decay,
     Flag,
+    Hosts,
     Integer,
     JsonSchema,
     Kind,
     LogitBias,
     Number,
+    PictureSettings,
     Seeds,
     Source,
     Strings,
@@ -38,6 +40,7 @@ DEFAULT_CONFIDENCE = 0.4
 DEFAULT_WINDOW = 2048  # DeepConf's
 SCHEDULES = ("adaptive", "constant", "heuristic", "heuristic_transient", "auto")
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+PICTURE_OPTIONS = ("mm_processor_kwargs", "allowed_media_domains")
 CONSTRAINTS = ("json_schema", "guided_regex", "guided_choice", "guided_grammar")
 
 # Where an option is on until someone says otherwise, as in transformers.
@@ -147,6 +150,12 @@ class Options:
     truncation_side: str = _text_option("left", Choice(("left", "right")), "where it is cut")
     skip_special_tokens: bool = _text_option(True, Flag(), "leave special tokens out of the answer")
     include_stop_str_in_output: bool = _text_option(False, Flag(), "keep the stop string or token in the answer")
+
+    # Pictures
+    mm_processor_kwargs: dict[str, Any] | None = _chat_option(
+        None, PictureSettings(), "how pictures are scaled and cut"
+    )
+    allowed_media_domains: tuple[str, ...] = _chat_option((), Hosts(), "hosts to fetch pictures from", _SESSION)
 
     # Beam search and guidance
     num_beams: int = _option(1, Integer(1), "search with this many beams, which does not stream")

@@ -1,11 +1,13 @@
 """Requests for the front ends that deal in text: the command and the server."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ..engine.request import Request
+from ..text.chat.content import pictures_in
 from ..text.chat.messages import Message
 from ..text.chat.turn import TurnParser
 from ..text.detokenizer import Detokenizer, TextStream
@@ -13,6 +15,7 @@ from ..text.prompts import check_length, encode_part, encode_text, truncated
 from .answers import AnswerReader
 from .builder import RequestBuilder
 from .options import CHAT_OPTIONS, CONSTRAINTS, SAMPLING_ONLY, SPECS, TEXT_DEFAULTS, Options, Scope
+from .pictures import PicturePrompts
 from .prompts import Prompt, check_prompt
 from .resolve import OptionResolver
 from .stopping import DefaultLength, wanted_length
@@ -27,7 +30,7 @@ _IDLE_WITHOUT_CHAT = ("parallel_tool_calls", "include_reasoning", "tool_choice")
 class TextRequests:
     """`settings` are options for all requests, such as a command's flags. They are checked at once.
 
-    They outrank the front end's own `defaults`, and those the checkpoint's.
+    They outrank the front end's own `defaults`, and those the checkpoint's. `get_processor` gives a vision model's.
     """
 
     def __init__(
@@ -36,6 +39,7 @@ class TextRequests:
         builder: RequestBuilder,
         settings: Mapping[str, Any],
         defaults: Mapping[str, Any] | None = None,
+        get_processor: Callable[[], Any] = lambda: None,
     ) -> None:
         self.builder = builder
         self.tokenizer = builder.tokenizer
@@ -44,6 +48,8 @@ class TextRequests:
         self._shared_options: dict[bool, Options] = {}  # of the requests that give none, by whether they are chats
         self._resolver = replace(resolver, warns=False, deals_in_text=True)
         self.base_options = replace(resolver, deals_in_text=True).resolve(self._settings, defaults=self._defaults)
+        self.pictures = PicturePrompts(builder.capabilities, get_processor)
+        self.pictures.check_settings(self.base_options)
 
     @property
     def generation_config(self) -> Any:
@@ -67,6 +73,9 @@ class TextRequests:
         defaults = self._defaults | {"chat_turn": is_chat} | self._settings
         if given.get("chat_template_kwargs") or given.get("reasoning_effort"):
             given["chat_template_kwargs"] = self._template_variables(given)
+        if is_chat and "mm_processor_kwargs" in given:
+            shared = self.base_options.mm_processor_kwargs or {}
+            given["mm_processor_kwargs"] = shared | (given["mm_processor_kwargs"] or {})
         if any(given.get(name) is not None for name in CONSTRAINTS):
             replaced = (*CONSTRAINTS, "response_format")
             defaults = {name: value for name, value in defaults.items() if name not in replaced}
@@ -75,6 +84,7 @@ class TextRequests:
         options = self._resolver.resolve(given, defaults=defaults)
         if not (is_chat and options.chat_turn):
             _refuse_chat_options(options)
+        self.pictures.check_settings(options)
 
         calls = format_of(options, self.tokenizer).calls
         if calls is None or options.ignore_eos:
@@ -97,17 +107,25 @@ class TextRequests:
         name = "chat_template_kwargs"
         return shared | SPECS[name].kind.read(name, given.get(name) or {})
 
-    def encode(self, prompt: str | list[int] | Messages, options: Options) -> list[int]:
+    def encode(self, prompt: str | list[int] | Messages, options: Options) -> Prompt:
         """Raises PromptTooLong, at a cost that does not grow with the excess, if there is no room to answer."""
-        tokens = self.tokenize(prompt, options, self.builder.capabilities.longest_prompt)
-        check_prompt(tokens, self.builder.capabilities, "messages" if _is_chat(prompt) else "prompt")
-        return tokens
+        encoded = self.tokenize(prompt, options, self.builder.capabilities.longest_prompt)
+        name = "messages" if _is_chat(prompt) else "prompt"
+        check_prompt(encoded.tokens, self.builder.capabilities, name)
+        if not encoded.image_inputs:
+            self.pictures.check_has_none(encoded.tokens, name)
+        return encoded
 
-    def tokenize(self, prompt: Any, options: Options, max_tokens: int) -> list[int]:
+    def tokenize(self, prompt: Any, options: Options, max_tokens: int) -> Prompt:
         """`prompt` is a text, token ids or messages."""
         count = options.truncate_prompt_tokens
         if count is not None:
             count = self._room_for_prompt(options) if count < 0 else min(count, max_tokens + 1)
+        if pictures_in(prompt):
+            return self.pictures.encode(prompt, partial(self._render, options=options), options, max_tokens, count)
+        return Prompt(self._tokens_of(prompt, options, max_tokens, count))
+
+    def _tokens_of(self, prompt: Any, options: Options, max_tokens: int, count: int | None) -> list[int]:
         is_chat = _is_chat(prompt)
         if not is_chat and not isinstance(prompt, str):
             return truncated(prompt, count, options.truncation_side) if count else prompt
@@ -127,7 +145,7 @@ class TextRequests:
             return capabilities.longest_prompt
         return min(beside_answer, capabilities.longest_prompt)
 
-    def _render(self, messages: Messages, options: Options) -> str:
+    def _render(self, messages: Sequence[Message], options: Options) -> str:
         template = template_of(options, self.tokenizer)
         return template.render(
             messages,

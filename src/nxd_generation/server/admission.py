@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 
 from fastapi.concurrency import run_in_threadpool
 
@@ -17,9 +17,10 @@ from .request_log import Record
 from .worker import Worker
 
 LARGE_BODY_BYTES = 32 * 1024
-# Large bodies take memory to parse and tokenise, and grammars take a process each. So only this many of each kind are
-# prepared at once, and other requests do not wait behind them.
+# Large bodies and pictures take memory to parse and decode, and grammars take a process each. So only this many of each
+# kind are prepared at once, and other requests do not wait behind them.
 MAX_COSTLY_AT_ONCE = 2
+MAX_HELD_PICTURE_BYTES = 2**31  # as floats, a picture takes up to 50 MB for as long as its request is open
 
 
 class Admission:
@@ -27,16 +28,18 @@ class Admission:
 
     def __init__(self, worker: Worker) -> None:
         self.worker = worker
-        self._jobs: set[Job] = set()
+        self._jobs: dict[Job, int] = {}  # with the bytes of their pictures
         self._num_preparing = 0
         self._large_bodies = asyncio.Semaphore(MAX_COSTLY_AT_ONCE)
         self._grammars = asyncio.Semaphore(MAX_COSTLY_AT_ONCE)
+        self._pictures = asyncio.Semaphore(MAX_COSTLY_AT_ONCE)
         self.adapter_changes = asyncio.Lock()  # one at a time, in order of arrival
 
     async def admit(self, kind: type[Body], data: bytes, record: Record) -> tuple[Body, Prepared, Job]:
         """Checks and prepares a request, and gives it to the worker. The caller must `release` the job."""
-        async with self.turn_for(data):
-            body = await run_in_threadpool(lambda: parse(kind, read_json(data)))
+        async with contextlib.AsyncExitStack() as turn:
+            await turn.enter_async_context(self.turn_for(data))
+            body, has_pictures = await run_in_threadpool(_read_body, kind, data)
             record.adopt_id(body.request_id)
             if adapter := self.worker.adapter_for(body.model):
                 with refusing(body.prompt_field):
@@ -47,13 +50,25 @@ class Admission:
             if sequences > limit:
                 raise ApiError(400, f"`n` times the number of prompts is {sequences}; the limit is {limit}.", "n")
             with self.preparing(sequences):
+                if has_pictures:
+                    await turn.aclose()  # or long texts would wait for a slow host
+                    await turn.enter_async_context(self.turn_for_pictures())
                 async with _turn(self._grammars, body.options.may_need_grammar):
                     prepared = await run_in_threadpool(self.worker.preparer.prepare, body)
-        return body, prepared, self._submit(Job(prepared.requests, bool(body.stream), record.arrived), record)
+        job = Job(prepared.requests, bool(body.stream), record.arrived)
+        return body, prepared, self._submit(job, record, prepared.picture_bytes)
 
     def turn_for(self, data: bytes) -> contextlib.AbstractAsyncContextManager[None]:
         """Within which a body is parsed and prepared."""
         return _turn(self._large_bodies, len(data) > LARGE_BODY_BYTES)
+
+    @contextlib.asynccontextmanager
+    async def turn_for_pictures(self) -> AsyncIterator[None]:
+        """Within which they are fetched and decoded. It raises if too many are held already."""
+        async with self._pictures:
+            if sum(self._jobs.values()) >= MAX_HELD_PICTURE_BYTES:
+                raise ApiError(429, "The queue is full of pictures. Try again shortly.", code="queue_full")
+            yield
 
     @contextlib.contextmanager
     def preparing(self, sequences: int) -> Iterator[None]:
@@ -85,15 +100,20 @@ class Admission:
             watcher.cancel()
             self.release(job)
 
-    def _submit(self, job: Job, record: Record) -> Job:
+    def _submit(self, job: Job, record: Record, picture_bytes: int = 0) -> Job:
         record.jobs.append(job)
-        self._jobs.add(job)
+        self._jobs[job] = picture_bytes
         self.worker.submit(job)
         return job
 
     def release(self, job: Job) -> None:
-        self._jobs.remove(job)
+        del self._jobs[job]
         self.worker.cancel(job)
+
+
+def _read_body(kind: type[Body], data: bytes) -> tuple[Body, bool]:
+    body = parse(kind, read_json(data))
+    return body, body.has_pictures
 
 
 def _turn(semaphore: asyncio.Semaphore, is_costly: bool) -> contextlib.AbstractAsyncContextManager[None]:

@@ -78,12 +78,15 @@ class Exchange(Response, ABC):
 class JsonExchange(Exchange):
     """`data` is the request's body, if that has been read already."""
 
+    _may_have_pictures = False
+
     def __init__(self, admission: Admission, data: bytes | None = None) -> None:
         super().__init__(admission)
         self._data = data
 
     async def _serve(self, request: Request, send: Send) -> None:
-        data = self._data or await receive_body(request, self._worker.settings.max_body_bytes)
+        picture_bytes = self._worker.room_for_pictures if self._may_have_pictures else 0
+        data = self._data or await receive_body(request, self._worker.settings.max_body_bytes, picture_bytes)
         await self._answer(data, request, send)
 
     @abstractmethod

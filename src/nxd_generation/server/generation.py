@@ -6,6 +6,7 @@ from fastapi.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message, Receive, Send
 
+from ..api.bodies import ChatBody
 from ..api.errors import CLIENT_LEFT, ApiError, client_left
 from ..api.replies import Reply, Stamp
 from ..api.routes import Route
@@ -23,6 +24,7 @@ class GenerationExchange(JsonExchange):
         super().__init__(admission, data)
         self._route = route
         self._pacing = pacing
+        self._may_have_pictures = issubclass(route.body, ChatBody)
 
     async def _answer(self, data: bytes, request: Request, send: Send) -> None:
         body, prepared, job = await self._admission.admit(self._route.body, data, self._record)

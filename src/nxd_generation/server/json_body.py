@@ -4,6 +4,7 @@ import asyncio
 import codecs
 from typing import Any
 
+from fastapi.concurrency import run_in_threadpool
 from pydantic_core import from_json
 from starlette.requests import Request
 
@@ -12,17 +13,35 @@ from ..api.errors import ApiError
 BODY_SECONDS = 60
 # Strings (keys too), lists and objects. Parsed, each takes some 60 bytes, though it can be written in three.
 MAX_ITEMS = 200_000
+MAX_DATA_URLS = 4096  # far more than any model takes
 
 
-async def receive_body(request: Request, max_bytes: int) -> bytes:
+async def receive_body(request: Request, max_bytes: int, picture_bytes: int = 0) -> bytes:
+    """`picture_bytes` is further room, for `data:` URLs alone. They parse far faster than other JSON of their size."""
+    for_pictures = f", and {picture_bytes} more for pictures" if picture_bytes else ""
+    message = f"The body is larger than the limit of {max_bytes} bytes{for_pictures}."
+    too_large = ApiError(413, message, code="request_too_large")
     try:
-        return await asyncio.wait_for(_receive(request, max_bytes), BODY_SECONDS)
+        data = await asyncio.wait_for(_receive(request, max_bytes + picture_bytes, too_large), BODY_SECONDS)
     except asyncio.TimeoutError:
         raise ApiError(408, f"The body did not arrive within {BODY_SECONDS} seconds.") from None
+    if len(data) > max_bytes and len(data) - await run_in_threadpool(_bytes_of_data_urls, data) > max_bytes:
+        raise too_large
+    return data
 
 
-async def _receive(request: Request, max_bytes: int) -> bytes:
-    too_large = ApiError(413, f"The body is larger than the limit of {max_bytes} bytes.", code="request_too_large")
+def _bytes_of_data_urls(data: bytes) -> int:
+    total = end = 0
+    for _ in range(MAX_DATA_URLS):
+        start = data.find(b'"data:', end)
+        end = data.find(b'"', start + 1)
+        if start < 0 or end < 0:
+            break
+        total += end - start
+    return total
+
+
+async def _receive(request: Request, max_bytes: int, too_large: ApiError) -> bytes:
     declared = request.headers.get("content-length", "")
     if declared.isdigit() and int(declared) > max_bytes:
         raise too_large

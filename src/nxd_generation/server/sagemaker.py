@@ -18,7 +18,7 @@ async def find_route(request: Request, admission: Admission) -> tuple[str, bytes
         raise ApiError(400, f"The header {_ADAPTER_HEADER} is not supported. Name the adapter in `model`.", "model")
     if request.headers.get("content-type", "").lower().startswith("multipart/"):
         return "/v1/audio/transcriptions", None
-    data = await receive_body(request, worker.settings.max_body_bytes)
+    data = await receive_body(request, worker.settings.max_body_bytes, worker.room_for_pictures)
     async with admission.turn_for(data):
         fields = await run_in_threadpool(lambda: set(read_json(data)))
     worker.check_ready()

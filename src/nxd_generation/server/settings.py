@@ -12,6 +12,7 @@ class ServerSettings:
     max_queue: int = 256
     prefill_budget: int = 256
     drain_seconds: int = 60
+    max_image_bytes: int = 48 * 2**20
     max_audio_bytes: int = 25 * 2**20
     max_audio_seconds: int = 3600
     request_log: str = "text"

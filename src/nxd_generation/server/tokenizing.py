@@ -1,6 +1,7 @@
 """vLLM's /tokenize and /detokenize"""
 
 from abc import abstractmethod
+from contextlib import AbstractAsyncContextManager
 from typing import Annotated, Any
 
 from fastapi.concurrency import run_in_threadpool
@@ -41,15 +42,23 @@ class DetokenizeBody(StrictModel, extra="forbid"):
 class _TokenizerExchange(JsonExchange):
     async def _answer(self, data: bytes, request: Request, send: Send) -> None:
         self._worker.check_ready()
-        async with self._admission.turn_for(data):
+        async with self._turn_for(data):
             response = await run_in_threadpool(lambda: JSONResponse(self._convert(read_json(data))))
         await response(request.scope, request.receive, send)
+
+    def _turn_for(self, data: bytes) -> AbstractAsyncContextManager[None]:
+        """A small body can hold a large picture."""
+        if self._may_have_pictures and self._worker.preparer.capabilities.max_images:
+            return self._admission.turn_for_pictures()
+        return self._admission.turn_for(data)
 
     @abstractmethod
     def _convert(self, fields: dict[str, Any]) -> dict[str, Any]: ...
 
 
 class TokenizeExchange(_TokenizerExchange):
+    _may_have_pictures = True
+
     def _convert(self, fields: dict[str, Any]) -> dict[str, Any]:
         text_requests = self._worker.preparer.text_requests
         capacity = self._worker.preparer.capabilities.capacity
@@ -62,7 +71,7 @@ class TokenizeExchange(_TokenizerExchange):
                 raise ValueError("Give either `prompt` or `messages`.")
             options = text_requests.options(body.prompt is None, given.values)
             prompt = read_messages(body.messages) if body.prompt is None else body.prompt
-            tokens = text_requests.tokenize(prompt, options, max(MAX_TOKENS, capacity))
+            tokens = text_requests.tokenize(prompt, options, max(MAX_TOKENS, capacity)).tokens
         names = text_requests.tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
         return {"count": len(tokens), "max_model_len": capacity, "tokens": tokens, "token_strs": names}
 

@@ -14,6 +14,7 @@ from ..client.text_client import TextClient
 from ..engine.engine import Engine
 from ..engine.recovery import probe, recover
 from ..engine.request import Delta, Request
+from ..messages import logger
 from ..stats import Stats
 from ..text.grammars.compiler import compile_grammar
 from .job import Job
@@ -65,6 +66,11 @@ class Worker:
     @property
     def num_slots(self) -> int:
         return self.preparer.capabilities.num_slots
+
+    @property
+    def room_for_pictures(self) -> int:
+        """In a body. A model that is still loading may turn out to take them."""
+        return 0 if self.is_ready and not self.preparer.capabilities.max_images else self.settings.max_image_bytes
 
     def start(self) -> None:
         self._thread.start()
@@ -126,10 +132,19 @@ class Worker:
         self._engine = self._client.engine
         self.preparer = Preparer(self._client.requests, self._client.speculation)
         self._warm_up_grammars()
+        self._read_processor()
         with self._client.session():
             probe(self._engine)
         self.is_ready = True
         self.settled.set()
+
+    def _read_processor(self) -> None:
+        """Reading it may add to the tokenizer, which must not happen while other threads use that."""
+        if self.preparer.capabilities.max_images:
+            try:
+                _ = self.model.processor
+            except (ImportError, ValueError) as error:
+                logger.warning("This server will refuse pictures. %s", error)
 
     def _warm_up_grammars(self) -> None:
         """The first one holds the GIL while llguidance reads the vocabulary, which must not happen while serving."""

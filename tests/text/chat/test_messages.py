@@ -2,7 +2,8 @@ import re
 
 import pytest
 
-from nxd_generation.text.chat.messages import MAX_MESSAGES, MAX_PARTS, read_messages
+from nxd_generation.text.chat.content import MAX_PARTS
+from nxd_generation.text.chat.messages import MAX_MESSAGES, read_messages
 from tests.text.test_prompts import user
 
 

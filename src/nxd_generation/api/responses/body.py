@@ -1,10 +1,11 @@
 """The body of /v1/responses, which is a chat's in other words."""
 
 import json
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import PrivateAttr
+from pydantic import PlainValidator, PrivateAttr
 
+from ...text.chat.messages import Message
 from ..bodies import ChatBody
 from ..fields import BodyOptions
 from .items import read_input
@@ -44,6 +45,7 @@ _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
 class ResponsesBody(ChatBody):
     prompt_field = "input"
 
+    messages: Annotated[list[Message], PlainValidator(lambda read: read)]  # by `read_input`
     _repeated: dict[str, Any] = PrivateAttr(default_factory=dict)
 
     @property

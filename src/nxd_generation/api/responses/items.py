@@ -2,10 +2,12 @@
 
 from typing import Any
 
-from ...text.chat.messages import MAX_MESSAGES, Message, read_call, read_content
+from ...text.chat.content import PartTypes, read_content
+from ...text.chat.messages import MAX_CALLS, MAX_MESSAGES, REASONING_KEYS, Message, read_call
 
 _ROLES = ("system", "developer", "user", "assistant")
-_TEXT_TYPES = ("input_text", "output_text", "reasoning_text", "summary_text")
+_TEXT = PartTypes(("input_text", "output_text", "reasoning_text", "summary_text"))
+_WITH_PICTURES = _TEXT._replace(picture=("input_image",))
 
 
 def read_input(given: Any, instructions: Any) -> list[Message]:
@@ -20,7 +22,18 @@ def read_input(given: Any, instructions: Any) -> list[Message]:
     messages: list[Message] = [{"role": "system", "content": instructions}] if instructions else []
     for index, item in enumerate(items):
         _append(messages, _read_item(item, f"input.{index}"))
-    return messages
+    return list(map(_completed, messages))
+
+
+def _completed(message: Message) -> Message:
+    """With the keys that a chat's message has."""
+    if len(message.get("tool_calls", ())) > MAX_CALLS:
+        raise ValueError(f"`input` has more than {MAX_CALLS} calls in a row.")
+    if reasoning := message.pop("reasoning", ""):
+        message |= dict.fromkeys(REASONING_KEYS, reasoning)
+    if not isinstance(message.get("tool_call_id"), str):
+        message.pop("tool_call_id", None)
+    return {"content": "", **message}
 
 
 def _read_item(item: Any, path: str) -> Message:
@@ -31,24 +44,21 @@ def _read_item(item: Any, path: str) -> Message:
             if item.get("role") not in _ROLES:
                 raise ValueError(f"`{path}.role` must be one of {', '.join(_ROLES)}; got {item.get('role')!r:.40}.")
             role = "system" if item["role"] == "developer" else item["role"]
-            return {"role": role, "content": _read_text(item.get("content"), f"{path}.content")}
+            types = _WITH_PICTURES if role == "user" else _TEXT
+            return {"role": role, "content": read_content(item.get("content"), f"{path}.content", types)}
         case "reasoning":
             key = "content" if item.get("content") else "summary"
-            return {"role": "assistant", "reasoning": _read_text(item.get(key) or "", f"{path}.{key}")}
+            return {"role": "assistant", "reasoning": read_content(item.get(key) or "", f"{path}.{key}", _TEXT)}
         case "function_call":
             return {"role": "assistant", "tool_calls": [read_call(item | {"id": item.get("call_id")}, path)]}
         case "function_call_output":
-            output = _read_text(item.get("output"), f"{path}.output")
+            output = read_content(item.get("output"), f"{path}.output", _WITH_PICTURES)
             return {"role": "tool", "tool_call_id": item.get("call_id"), "content": output}
         case other:
             raise ValueError(
                 f"`{path}` has the type {other!r:.40}. Only message, reasoning, function_call and function_call_output "
                 "are supported, each given whole: this server stores nothing."
             )
-
-
-def _read_text(content: Any, path: str) -> str:
-    return read_content(content, path, _TEXT_TYPES)
 
 
 def _append(messages: list[Message], message: Message) -> None:

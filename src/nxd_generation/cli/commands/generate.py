@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from ..compile_flags import UNUSED_GRAPHS, add_compile_flags
 from ..flags import Flag, add_flags, warn_about_idle_flags
 from ..generation_flags import add_generation_flags
-from ..one_prompt import PROMPT_FLAGS, read_prompt
+from ..one_prompt import PROMPT_FLAGS, given_pictures, read_prompt
 
 SUMMARY = "Stream the answer to one prompt, or answer a file of them."
 MAX_FILE_SLOTS = 8
@@ -36,10 +36,12 @@ def run(args: Namespace) -> int:
     if args.input is not None:
         if args.prompt is not None:
             raise ValueError("Give --prompt or --input, not both.")
+        if args.image:
+            raise ValueError("--image is for one prompt. With --input, put each picture in its row's `messages`.")
         return 1 if answer_file(args, MAX_FILE_SLOTS) else 0
     if args.output is not None:
         raise ValueError("--output needs --input. For one prompt, redirect standard output.")
     text = read_prompt(args)
     answerer = Answerer(args, open_source(args))
-    answerer.answer(answerer.encode_question(text))
+    answerer.answer(answerer.question(text, given_pictures(args)))
     return 0

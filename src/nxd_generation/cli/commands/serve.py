@@ -32,6 +32,7 @@ SETTING_FLAGS = (
     Flag("served_model_name", "what clients call the model", nargs="+", metavar="NAME"),
     Flag("api_key", "what clients must send; NXD_API_KEY hides it from other users", nargs="+", metavar="KEY"),
     Flag("max_body_bytes", "larger requests get a 413", type=int, metavar="N"),
+    Flag("max_image_bytes", "room beside that for a request's pictures, in base64", type=int, metavar="N"),
     Flag("max_audio_bytes", "the same for an upload of audio", type=int, metavar="N"),
     Flag("max_audio_seconds", "longer recordings are refused", type=int, metavar="N"),
     Flag("max_n", "the most sequences in one request", type=int, metavar="N"),
@@ -49,6 +50,7 @@ _LOWEST = {
     "max_queue": 0,
     "prefill_budget": 1,
     "drain_seconds": 0,
+    "max_image_bytes": 0,
     "max_audio_bytes": 1,
     "max_audio_seconds": 1,
 }

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm.auto import tqdm
 
-from ...requests.options import TEXT_OPTIONS
+from ...requests.options import PICTURE_OPTIONS, TEXT_OPTIONS
 from ..compile_flags import UNUSED_GRAPHS, add_compile_flags
 from ..flags import Flag, add_flags, given, names_of, warn_about_idle_flags
 from ..generation_flags import BEAM_OPTIONS, DEEPCONF_OPTIONS, OUTPUT_OPTIONS, add_generation_flags
-from ..one_prompt import PROMPT_FLAGS, read_prompt
+from ..one_prompt import PROMPT_FLAGS, given_pictures, read_prompt
 from ..terminal import one_line, print_report
 
 if TYPE_CHECKING:
@@ -38,7 +38,8 @@ THINK_FLAGS = (
 )
 PLOT_FLAG = Flag("plot", "draw each trace's confidence against the threshold, such as plot.png", metavar="FILE")
 IDLE_FLAGS = {**UNUSED_GRAPHS, "do_sample": "traces are always sampled"}
-OMITTED = (*BEAM_OPTIONS, *DEEPCONF_OPTIONS, *OUTPUT_OPTIONS, *TEXT_OPTIONS, "max_length", "prefix_reuse")
+_ABOUT_TEXT = [name for name in TEXT_OPTIONS if name not in PICTURE_OPTIONS]
+OMITTED = (*BEAM_OPTIONS, *DEEPCONF_OPTIONS, *OUTPUT_OPTIONS, *_ABOUT_TEXT, "max_length", "prefix_reuse")
 ABOUT_OPTIONS = "For each trace. The checkpoint's defaults come first, except for length, temperature, top-k and top-p."
 IDLE_OFFLINE = dict.fromkeys(("warmup_traces", "consensus"), "--mode offline finishes every trace")
 
@@ -65,7 +66,7 @@ def run(args: Namespace) -> int:
     source = open_source(args)
     sequence_length = min(MAX_SEQUENCE_LENGTH, max_positions(source.config))
     answerer = Answerer(args, source, batch_size=BATCH_SIZE, sequence_length=sequence_length)
-    prompt = answerer.encode_question(text)
+    prompt = answerer.question(text, given_pictures(args))
     new_tokens = min(answerer.options.get("max_new_tokens", NEW_TOKENS), answerer.room_after(prompt))
     settings = given(args, names_of(THINK_FLAGS))
     settings.setdefault("window_size", max(1, min(MAX_WINDOW, new_tokens // 16)))

@@ -1,54 +1,65 @@
 """Checks a conversation in OpenAI's form, and gives it as chat templates take it."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
+from .content import TEXT_ONLY, PartTypes, PicturePart, read_content
+
 MAX_MESSAGES = 4096  # some chat templates take time quadratic in this
-MAX_PARTS = 4096  # of one message
 MAX_CALLS = 128  # of one message; Gemma 4's template takes time more than quadratic in this
 
 Message = dict[str, Any]
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 _TEMPLATE_ROLES = {role: role for role in ("function", "ipython", "observation", "model")}
+_PARTS = PartTypes(picture=("image_url",))
+_LOCAL_PARTS = PartTypes(picture=("image_url", "image"), is_local=True)
 _UNSUPPORTED_KEYS = {"function_call": "use `tool_calls`", "audio": "leave it out"}
 REASONING_KEYS = ("reasoning", "reasoning_content")  # vLLM's, and transformers'
 
 
-def read_messages(messages: Any, template_extras: bool = False) -> list[Message]:
-    """Each has a role and a string, and perhaps reasoning, calls with their arguments as a dict, or a call's id.
+def read_messages(messages: Any, is_local: bool = False) -> list[Message]:
+    """Each has a role and content, and perhaps reasoning, calls with their arguments as a dict, or a call's id.
 
-    With `template_extras`, the roles and keys that only some templates know stay as they are.
+    `is_local` says that they come from the user of this process, and not in a request. Then the roles and keys that
+    only some templates know stay as they are, and a picture may be a file or a PIL image.
     """
     if not isinstance(messages, list) or not messages:
         raise ValueError("`messages` must be a list of one or more objects, each with a `role` and a `content`.")
     if len(messages) > MAX_MESSAGES:
         raise ValueError(f"`messages` has {len(messages)} entries; the limit is {MAX_MESSAGES}.")
-    return [_read_message(message, f"messages.{index}", template_extras) for index, message in enumerate(messages)]
+    return [_read_message(message, f"messages.{index}", is_local) for index, message in enumerate(messages)]
 
 
-def _read_message(message: Any, path: str, template_extras: bool) -> Message:
+def user_message(text: str, pictures: Sequence[PicturePart] = ()) -> Message:
+    """The pictures come first, which is how the models were trained."""
+    return {"role": "user", "content": [*pictures, {"type": "text", "text": text}] if pictures else text}
+
+
+def _read_message(message: Any, path: str, is_local: bool) -> Message:
     if not isinstance(message, dict):
         raise ValueError(f"`{path}` must be an object with a `role` and a `content`.")
-    roles = _ROLES | _TEMPLATE_ROLES if template_extras else _ROLES
+    roles = _ROLES | _TEMPLATE_ROLES if is_local else _ROLES
     role = message.get("role")
     if not isinstance(role, str) or role not in roles:
         raise ValueError(f"`{path}.role` must be one of {', '.join(roles)}; got {role!r:.40}.")
     for key, cure in _UNSUPPORTED_KEYS.items():
-        if message.get(key) and not template_extras:
+        if message.get(key) and not is_local:
             raise ValueError(f"`{path}.{key}` is not supported; {cure}.")
 
     content = message.get("content")
     if content is None and role in ("assistant", "tool"):
         content = ""
-    read: Message = {"role": roles[role], "content": read_content(content, f"{path}.content")}
+    part_types = TEXT_ONLY if role not in ("user", "tool") else _LOCAL_PARTS if is_local else _PARTS
+    read: Message = {"role": roles[role], "content": read_content(content, f"{path}.content", part_types)}
     read |= {key: message[key] for key in ("name", "tool_call_id") if isinstance(message.get(key), str)}
     for key in REASONING_KEYS:
         if message.get(key):
             read |= dict.fromkeys(REASONING_KEYS, read_content(message[key], f"{path}.{key}"))
     if message.get("tool_calls"):
         read["tool_calls"] = _read_calls(message["tool_calls"], f"{path}.tool_calls")
-    if template_extras:
+    if is_local:
         return {key: value for key, value in message.items() if value is not None and key != "tool_calls"} | read
     return read
 
@@ -73,23 +84,3 @@ def read_call(call: Any, path: str) -> dict[str, Any]:
         raise ValueError(f"`{path}` must have a JSON object as its `arguments`.")
     read = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
     return {"id": call["id"], **read} if isinstance(call.get("id"), str) else read
-
-
-def read_content(content: Any, path: str, text_types: tuple[str, ...] = ("text",)) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list):
-        raise ValueError(f"`{path}` must be a string or a list of text parts.")
-    if len(content) > MAX_PARTS:
-        raise ValueError(f"`{path}` has {len(content)} parts; the limit is {MAX_PARTS}.")
-    return "\n".join(_read_part(part, f"{path}.{index}", text_types) for index, part in enumerate(content))
-
-
-def _read_part(part: Any, path: str, text_types: tuple[str, ...]) -> str:
-    if not isinstance(part, dict) or not isinstance(part.get("type"), str):
-        raise ValueError(f'`{path}` must be an object such as {{"type": "{text_types[0]}", "text": "Hello"}}.')
-    if part["type"] not in text_types:
-        raise ValueError(f"`{path}` has the type {part['type']!r:.40}, and only text is supported.")
-    if not isinstance(part.get("text"), str):
-        raise ValueError(f"`{path}.text` must be a string.")
-    return part["text"]

@@ -8,6 +8,7 @@ from importlib import resources
 from typing import Any
 
 from ...messages import suggest
+from .content import as_parts
 from .formats import ChatFormat, find_format
 from .formats.reasoning import HARMONY, Start
 from .messages import Message
@@ -48,6 +49,8 @@ class ChatTemplate:
             messages = list(map(_with_thinking, messages))
         if self.format.calls is not None:
             tools = list(map(self.format.calls.tool_for_template, tools))
+        if _shows_only_parts(self._tokenizer, self._source, self._text):
+            messages = as_parts(messages)
         text = _apply(self._tokenizer, messages, tools=list(tools) or None, **keywords)
         if tools and must_show_tools and text == self._without_tools(messages, keywords):
             raise ValueError(f"`tools` would not reach the model: its chat template leaves them out. {_REPLACE}")
@@ -129,6 +132,20 @@ def _apply(tokenizer: Any, messages: Sequence[Message], **keywords: Any) -> str:
 
 
 @functools.lru_cache(maxsize=16)
+def _shows_only_parts(tokenizer: Any, source: str | None, text: str) -> bool:
+    """Whether the template, whose `text` keys the cache, drops a content that is a string, as SmolVLM's first did."""
+
+    def shows(messages: Sequence[Message]) -> bool:
+        try:
+            return _PROBE in _apply(tokenizer, messages, chat_template=source)
+        except ValueError:
+            return False
+
+    messages = [{"role": "user", "content": _PROBE}]
+    return not shows(messages) and shows(as_parts(messages))
+
+
+@functools.lru_cache(maxsize=16)
 def _probe(tokenizer: Any, source: str | None, text: str) -> tuple[bool, bool]:
     """Whether the template, whose `text` keys the cache, shows a history's calls, and their results."""
     tool = {"name": "f", "description": "", "parameters": {"type": "object", "properties": {}}}
@@ -137,6 +154,8 @@ def _probe(tokenizer: Any, source: str | None, text: str) -> tuple[bool, bool]:
         {"role": "assistant", "content": "", "tool_calls": [_PROBE_CALL]},
         {"role": "tool", "content": _PROBE.upper(), "name": "f", "tool_call_id": _PROBE_CALL["id"]},
     ]
+    if _shows_only_parts(tokenizer, source, text):
+        history = as_parts(history)
     try:
         shown = _apply(tokenizer, history, tools=[{"type": "function", "function": tool}], chat_template=source)
     except ValueError:  # it will say for itself what it refuses
