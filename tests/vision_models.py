@@ -4,10 +4,10 @@ import functools
 import inspect
 from typing import NamedTuple
 
-import pytest
 import torch
 
 from nxd_generation import NeuronModelForImageTextToText, testing
+from tests import tiny
 from tests.tiny import PAD, VOCAB, neuron_config, pad
 
 FAMILIES = testing._WITH_TOWER
@@ -17,7 +17,7 @@ QWEN_GRIDS = [(6, 10), (4, 2), (10, 6)]  # in patches: none fills its bucket, an
 
 
 def each_family(names=FAMILIES):
-    return [pytest.param(name, marks=[pytest.mark.transformers5] * name.startswith("qwen3_5")) for name in names]
+    return tiny.each_family(names)
 
 
 def compile_model(model, backend="eager", draft=None, **fields):

@@ -154,6 +154,9 @@ _QWEN_3_TOWER = _QWEN_TOWER | {
     "num_position_embeddings": 16,
 }
 _QWEN_2_TEXT = _LLAMA | {"rope_theta": 100.0, "rope_scaling": {"type": "mrope", "mrope_section": [1, 2, 1]}}
+_QWEN_3_5_AXES = {
+    "rope_parameters": {"rope_theta": 100.0, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]},
+}
 _QWEN_MARKS = {"vision_start_token_id": _VOCAB - 2, "vision_end_token_id": _VOCAB - 3, "video_token_id": _VOCAB}
 # The last token of the vocabulary stands for images.
 _WITH_TOWER: dict[str, dict[str, Any]] = {
@@ -189,6 +192,9 @@ _WITH_TOWER: dict[str, dict[str, Any]] = {
         },
         "vision_config": _QWEN_3_TOWER | {"deepstack_visual_indexes": [0, 1]},
     },
+    "qwen3_5": _QWEN_MARKS | {"text_config": _DELTA_NET | _QWEN_3_5_AXES, "vision_config": _QWEN_3_TOWER},
+    "qwen3_5_moe": _QWEN_MARKS
+    | {"text_config": _DELTA_NET | _SHARED_EXPERT | _QWEN_3_5_AXES, "vision_config": _QWEN_3_TOWER},
 }
 
 

@@ -8,7 +8,7 @@ from nxd_generation.requests.builder import RequestBuilder
 from nxd_generation.requests.options import Options
 from nxd_generation.requests.prompts import Prompt
 from tests.tiny import tiny_model
-from tests.vision_models import OPTIONS, Picture, compile_model, inputs_of, make_prompt, reference
+from tests.vision_models import OPTIONS, Picture, compile_model, each_family, inputs_of, make_prompt, reference
 
 
 def request_for(ours, family, prompt, new_tokens):
@@ -18,7 +18,7 @@ def request_for(ours, family, prompt, new_tokens):
 
 
 @pytest.mark.parametrize("budget", [5, 32])
-@pytest.mark.parametrize("family", ["gemma3", "qwen3_vl"])
+@pytest.mark.parametrize("family", each_family(["gemma3", "qwen3_vl", "qwen3_5"]))
 def test_requests_that_come_and_go_get_transformers_tokens(family, budget):
     ours, chance = compile_model(tiny_model(family), batch_size=3, prefill_buckets=[4, 16]), random.Random(0)
     parts = [9, 12, Picture(0), Picture(3), Picture(1)]

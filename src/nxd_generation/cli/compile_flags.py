@@ -33,7 +33,7 @@ CONFIG_FLAGS = (
     Flag("batch_size", "slots, which is how many sequences run at a time", 1, type=int, metavar="N"),
     Flag("sequence_length", "tokens in a slot: prompt plus answer", "the model's, up to 4096", type=int, metavar="N"),
     Flag("max_encoder_length", "tokens that an encoder reads", "the model's; 512 for T5", type=int, metavar="N"),
-    Flag("max_num_images", "pictures in a prompt; 0 leaves out a vision tower", 16, type=int, metavar="N"),
+    Flag("max_num_images", "pictures in a prompt; 0 for text alone", "16 with a vision tower", type=int, metavar="N"),
     Flag("torch_dtype", "float32, bfloat16 or float16", "the checkpoint's", metavar="TYPE"),
     Flag("quantization", "smaller weights, which is lossy", "none", choices=("int8", "int4")),
     Flag("draft_quantization", "the same for --draft_model alone, which is lossless", "none", choices=("int8", "int4")),
@@ -71,7 +71,7 @@ CONFIG_FLAGS = (
     ),
 )
 SOURCE_FLAGS = (
-    Flag("draft_model", "a smaller model to fuse in, for speculative decoding", metavar="MODEL"),
+    Flag("draft_model", "a smaller model or an EAGLE-3 head to fuse in, for speculative decoding", metavar="MODEL"),
     Flag("revision", "a branch, tag or commit on the Hub", "main", metavar="NAME"),
     Flag("cache_dir", "where Hub downloads go", "Hugging Face's cache", metavar="FOLDER"),
 )

@@ -16,6 +16,7 @@ from ..engine.engine import Engine
 from ..engine.slot_pool import SlotPool
 from ..loading.sources import MemorySource
 from ..modeling.checkpoint import PrunedHead
+from ..modeling.families import recurrent_layers
 from ..modeling.support import max_positions
 from ..requests.options import Options
 from ..runners.forward_hooks import ForwardHooks
@@ -85,10 +86,16 @@ def _draft_engine(
 ) -> Engine:
     encoder_length = target.runner.capabilities.max_encoder_length
     needed = min(workload.num_requests, target.runner.capabilities.num_slots)
+    round_length = target.runner.capabilities.speculation_length
     if isinstance(model, ForwardHooks):
         engine = engine_of(model, options.padding)
     else:
-        engine = Engine(eager_runner(model, needed, workload.max_length, head_tokens, encoder_length))
+        engine = Engine(eager_runner(model, needed, workload.max_length, head_tokens, encoder_length, round_length))
+    if engine.runner.capabilities.is_recurrent and engine.runner.capabilities.speculation_length < round_length:
+        raise ValueError(
+            "`assistant_model` has recurrent layers, which can take back only as many drafts as it was compiled for. "
+            f"Compile it with the target's `speculation_length`, {round_length}."
+        )
     num_slots = engine.runner.capabilities.num_slots
     if num_slots < needed:
         raise ValueError(f"`assistant_model` has {num_slots} slot(s) for {needed} rows. Raise its `batch_size`.")
@@ -98,18 +105,25 @@ def _draft_engine(
 
 
 def eager_runner(
-    model: PreTrainedModel, num_slots: int, length: int, head_tokens: Tensor | None, encoder_length: int = 0
+    model: PreTrainedModel,
+    num_slots: int,
+    length: int,
+    head_tokens: Tensor | None,
+    encoder_length: int = 0,
+    round_length: int = 0,
 ) -> GraphRunner:
     """A transformers model on our eager graphs: nothing compiles, and its weights are shared, not copied.
 
-    With head_tokens (n,), its head scores those tokens alone.
+    With head_tokens (n,), its head scores those tokens alone. Recurrent layers can take back `round_length` tokens.
     """
     source = MemorySource(model)
-    length = max(2, min(length, max_positions(source.config)))
+    round_length = round_length if recurrent_layers(source.config) else 0
+    length = max(2, round_length + 1, min(length, max_positions(source.config)))
     config = NxDNeuronConfig(
         batch_size=num_slots,
         sequence_length=length,
         torch_dtype=model.dtype,
+        speculation_length=round_length,
         on_device_sampling=head_tokens is None,
         max_encoder_length=encoder_length or None,
     )

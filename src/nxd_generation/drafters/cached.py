@@ -43,7 +43,7 @@ class CachedDrafter(BuiltinDrafter):
         length = min(self._num_checked[row.slot], end)
         while length < end and cached[length] == row.tokens[length]:
             length += 1
-        return length if length >= self.slots.earliest_restart(row.slot) else 0
+        return self.slots.latest_restart(row.slot, length)
 
     def record(self, slot: int, start: int, tokens: list[int], drafts: Sequence[int] = ()) -> None:
         """From `start` on, the slot now holds these of its row's tokens, and then `drafts`."""

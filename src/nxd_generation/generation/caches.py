@@ -90,6 +90,8 @@ def _check_model(model: Any, num_beams: int) -> None:
         raise _refusal("a vision tower")
     if recurrent_layers(backend.blueprint.checkpoint.config):
         raise _refusal("a model with recurrent layers")
+    if backend.blueprint.has_eagle_head:
+        raise _refusal("an EAGLE-3 head, which needs the hidden states of those positions")
     if num_beams > 1:
         raise _refusal("`num_beams`")
 

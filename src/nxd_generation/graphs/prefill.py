@@ -130,7 +130,7 @@ class DraftPrefillGraph(Graph):
 
     @classmethod
     def plan(cls, blueprint: Blueprint, buckets: Buckets) -> list[Graph]:
-        if blueprint.draft is None or blueprint.has_predictor:
+        if not blueprint.has_draft_model:
             return []
         widths = buckets.widths[:1] if buckets.minimise_graphs else buckets.widths
         return [cls(1, width, buckets.contexts[-1]) for width in widths]

@@ -23,6 +23,7 @@ from ..modeling.experts.weights import expert_size
 from ..modeling.families import takes_audio
 from ..modeling.layers import Embedding, Linear, SplitNorm, stored_type
 from ..modeling.lora import LoraTables
+from ..modeling.recurrent import Scan, Snapshots
 from ..modeling.state import KVCache, SourceCache
 from ..modeling.vision.tower import Tower
 
@@ -37,7 +38,7 @@ def least_costs(model: StaticModel, graph: Graph) -> Costs:
     the logits, and keeps one hidden state. Its operations are its matmuls and collectives.
     """
     if isinstance(graph, CopyGraph):
-        caches = [module for module in model.target.modules() if isinstance(module, KVCache | SourceCache)]
+        caches = [module for module in model.target.modules() if isinstance(module, KVCache | SourceCache | Snapshots)]
         slot = sum(cache.nbytes for cache in caches) // model.config.batch_size
         return replace(NOTHING, operations=1, cache_read=slot, written=slot)
     if isinstance(graph, EncodeGraph):
@@ -137,6 +138,9 @@ class _Pass:
             return
         if isinstance(module, SourceCache):
             yield self._cross_attention(module)
+        elif isinstance(module, Snapshots):
+            moved = self.batch * module.snapshot_bytes
+            yield replace(NOTHING, cache_read=moved, written=moved)
         elif isinstance(module, Mixture):
             yield self._mixture(module)
         elif isinstance(module, Head):
@@ -158,6 +162,8 @@ class _Pass:
         if isinstance(module, Linear):
             flops = 2 * self.tokens * module.in_features * module.out_features
             return replace(costs, operations=1, flops=flops, layer_collectives=self.sums * module.is_partial)
+        if isinstance(module, Scan):  # each token's query meets the state
+            return replace(NOTHING, operations=1, flops=2 * self.tokens * module.state.snapshots[0, 0].numel())
         if isinstance(module, LoraTables):  # a row needs one entry
             entry = module.a[0].numel() + module.b[0].numel()
             read = min(self.batch, len(module.a)) * entry * self.decoder.dtype.itemsize
@@ -192,6 +198,7 @@ class _Pass:
         config = self.decoder.config
         inner = -(-expert_size(config) // self.decoder.ops.degree)
         columns = mixture.num_experts + 3 * inner * config.num_experts_per_tok  # the router's, and the chosen experts'
+        columns += 3 * mixture.shared.gate.out_features if mixture.shared else 0
         return replace(
             NOTHING,
             operations=4,

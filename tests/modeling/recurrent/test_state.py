@@ -74,7 +74,7 @@ def test_a_fused_hybrid_draft_is_accepted_exactly_where_it_is_right(family, form
     assert_greedy(target, PROMPTS, answers(model, PROMPTS, max_new_tokens=12, **NO_GATE))
 
 
-@pytest.mark.parametrize("kind", ["compiled", "attention only", "itself"])
+@pytest.mark.parametrize("kind", ["compiled", "transformers", "attention only", "itself"])
 def test_a_separate_draft_is_accepted_exactly_where_it_is_right(kind):
     model, prompt = shared(FAMILY, "cpu", speculation_length=K), PROMPTS[2]
     draft = {"attention only": tiny_model(), "itself": tiny_model(FAMILY)}.get(kind, near_copy(FAMILY))
@@ -85,6 +85,12 @@ def test_a_separate_draft_is_accepted_exactly_where_it_is_right(kind):
     assert_greedy(tiny_model(FAMILY), [prompt], output.answers)
     assert counts(output) == expected_rounds(draft, prompt, output.answers[0], K)
     assert output.stats.prefill_positions <= 2 * (len(prompt) + 15)
+
+
+def test_a_compiled_hybrid_draft_that_could_not_take_a_round_back_is_refused():
+    model = shared(FAMILY, "cpu", speculation_length=K)
+    with pytest.raises(ValueError, match="Compile it with the target's `speculation_length`, 4"):
+        run(model, PROMPTS, max_new_tokens=4, assistant_model=shared(FAMILY, "eager"))
 
 
 def test_lookup_is_lossless():

@@ -9,6 +9,7 @@ from ...compat import rope_settings, with_one_rotary_axis
 # Apart from their rotary axes, which splice.py adds, these text models are the plain families'.
 _PLAIN_FAMILIES = {"qwen2_vl": "qwen2", "qwen2_5_vl": "qwen2", "qwen3_vl": "qwen3"}
 QWEN = (*_PLAIN_FAMILIES, "qwen3_5", "qwen3_5_moe")
+_DEFAULT_SECTIONS = {"qwen2": [16, 24, 24], "qwen3_vl": [24, 20, 20], "qwen3_5": [11, 11, 10]}  # transformers'
 IDEFICS = ("idefics3", "smolvlm")
 WITH_TOWER = (*IDEFICS, "gemma3", *QWEN)
 
@@ -35,6 +36,5 @@ def text_part(config: PretrainedConfig) -> PretrainedConfig:
 def rotary_sections(config: PretrainedConfig) -> list[int]:
     """How many of a Qwen model's rotary frequencies follow time, rows and columns."""
     (rope,) = rope_settings(config.text_config)
-    if "mrope_section" not in rope:
-        raise ValueError(f"The config of this `{config.model_type}` has no `mrope_section`. Download the model again.")
-    return rope["mrope_section"]
+    defaults = (sections for start, sections in _DEFAULT_SECTIONS.items() if config.model_type.startswith(start))
+    return rope.get("mrope_section") or next(defaults)

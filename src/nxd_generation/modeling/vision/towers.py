@@ -3,7 +3,7 @@
 from transformers import PretrainedConfig
 
 from ...config import NxDNeuronConfig
-from .configs import IDEFICS, QWEN, rotary_sections
+from .configs import IDEFICS, QWEN
 from .images import ImageFormat
 from .qwen import QwenTower
 from .siglip import GemmaTower, IdeficsTower
@@ -36,8 +36,6 @@ def check_tower(config: PretrainedConfig | None, shapes: NxDNeuronConfig) -> Non
             )
         return
     image_format = ImageFormat.of(config)
-    if config.model_type in QWEN:
-        rotary_sections(config)
     if image_format.tile and shapes.vision_buckets:
         raise ValueError(f"`vision_buckets` does not apply to `{config.model_type}`, whose tiles all have one size.")
     per_token = image_format.merge**2
