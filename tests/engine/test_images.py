@@ -31,8 +31,14 @@ def test_requests_that_come_and_go_get_transformers_tokens(family, budget):
                 ours.engine.step()
         while not all(request.finish_reason for request in requests):
             ours.engine.step()
+        last = next(index for index in range(8, -1, -1) if prompts[index].pixels)
+        again = request_for(ours, family, prompts[last], 5)
+        ours.engine.finish([again])
+        prompts.append(prompts[last]._replace(tokens=[*again.tokens, 7]))
+        requests.append(request_for(ours, family, prompts[-1], 5))
+        ours.engine.finish(requests[-1:])
     assert [request.output_tokens for request in requests] == reference(tiny_model(family), prompts, max_new_tokens=5)
-    assert any(request.num_reused for request in requests)
+    assert requests[-1].num_reused == len(again.tokens) - 1
 
 
 def test_a_running_request_waits_for_one_tile_at_a_time():
