@@ -84,7 +84,9 @@ REFUSED = {
     "(tool|reasoning)_parser_plugin": "only the formats of --tool_call_parser and --reasoning_parser are known",
     "no_enable_chunked_prefill": "raise --max_num_batched_tokens to the length of a slot",
     "scheduling_policy": "requests are served in order of arrival",
-    ".*mm_.*|.*media.*": "only text and Whisper's audio are supported",
+    "limit_mm_per_prompt": "use --max_num_images",
+    "allowed_local_media_path": "the server never reads a client's paths, so send `data:` URLs",
+    ".*mm_.*|.*media.*": "pictures are set by --mm_processor_kwargs and --allowed_media_domains alone",
 }
 
 
