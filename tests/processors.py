@@ -55,7 +55,7 @@ FAMILIES["SmolVLMProcessor"] = FAMILIES["Idefics3Processor"] | {
 
 
 def save_processor(folder, name):
-    """In the layout of the published checkpoints."""
+    """In the layout of the published checkpoints. One is as an image processor saves itself, without the class."""
     family = FAMILIES[name]
     key = "extra_special_tokens" if isinstance(family["tokens"], dict) else "additional_special_tokens"
     backend = Tokenizer.from_str(tiny_tokenizer().backend_tokenizer.to_str())
@@ -67,7 +67,8 @@ def save_processor(folder, name):
     )
     tokenizer.save_pretrained(folder)
     files = {
-        "preprocessor_config.json": family["images"] | {"processor_class": name},
+        "preprocessor_config.json": family["images"]
+        | ({} if name == "Qwen2VLProcessor" else {"processor_class": name}),
         "chat_template.json": {"chat_template": family["template"]},
     }
     if "processor" in family:

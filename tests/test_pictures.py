@@ -15,7 +15,10 @@ import transformers
 from PIL import Image, ImageDraw
 
 from nxd_generation import NeuronModelForImageTextToText, deep_think
+from nxd_generation.client.text_client import TextClient
 from nxd_generation.server import admission
+from nxd_generation.text.chat.messages import read_messages
+from tests.chats import published_template
 from tests.pictures.drawn import asking, data_url, header_only, hosting, noise, saved, url_part
 from tests.processors import PROCESSOR_OF, save_checkpoint
 from tests.servers import in_thread, wait_until
@@ -140,6 +143,25 @@ def test_a_template_for_text_shows_pictures_too(of_family, family):
     assert ours.said(shown(FIRST), chat_template=template) == ours.expected(shown(FIRST))[1]
 
 
+@pytest.mark.templates
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [("idefics3", "idefics3"), ("idefics3", "smolvlm"), ("gemma3", "gemma3")]
+    + [("qwen2_vl", name) for name in ("qwen2_5_vl", "qwen3_vl", "qwen3_5_nothink")],
+)
+def test_a_familys_own_template_shows_a_whole_conversation(of_family, monkeypatch, family, name):
+    model = of_family(family).model
+    monkeypatch.setattr(model.tokenizer, "chat_template", published_template(name))
+    plain = {"system": "Be brief.", "assistant": "A cat."}
+    strings = {role: {"role": role, "content": text} for role, text in plain.items()}
+    parts = {role: {"role": role, "content": [{"type": "text", "text": text}]} for role, text in plain.items()}
+    ours, theirs = ([each["system"], *shown(FIRST), each["assistant"], *shown(SECOND)] for each in (strings, parts))
+    text = model.tokenizer.apply_chat_template(theirs, tokenize=False, add_generation_prompt=True)
+    expected = model.processor(text=[text], images=[[FIRST, SECOND]], add_special_tokens=False)["input_ids"][0]
+    requests = TextClient(model, {}).requests
+    assert requests.tokenize(read_messages(ours, is_local=True), requests.options(True), 999).tokens == expected
+
+
 def test_the_server_gives_transformers_answer_on_every_route(seeing):
     server = seeing.server
     prompt, expected = seeing.expected(shown(FIRST, SECOND))
@@ -219,6 +241,11 @@ def test_only_text_is_truncated(seeing, side, spare):
     assert tokens == (prompt[spare:] if side == "left" else prompt[:-spare])
     fields["truncate_prompt_tokens"] -= 1
     assert "would cut a picture" in seeing.refusal(sent(FIRST), **fields)
+
+
+def test_only_pictures_that_fit_are_counted(seeing):
+    settings = {"size": {"longest_edge": 400}}
+    assert "its pictures take" in seeing.refusal(sent(FIRST), "/tokenize", mm_processor_kwargs=settings)
 
 
 def test_low_detail_scales_a_picture_down(seeing):

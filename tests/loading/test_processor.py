@@ -23,6 +23,12 @@ def test_a_processor_reads_without_torchvision_and_can_be_saved_again(name, tmp_
     assert again["input_ids"].equal(inputs["input_ids"]) and again["pixel_values"].equal(inputs["pixel_values"])
 
 
+@pytest.mark.parametrize("name", ["Qwen2VLProcessor", "Qwen3VLProcessor"])
+def test_qwens_area_is_the_checkpoints_in_either_spelling(name, tmp_path):
+    size = read_processor(tmp_path, read_tokenizer(save_processor(tmp_path, name))).image_processor.size
+    assert (size["shortest_edge"], size["longest_edge"]) == (64, 4096)
+
+
 def test_what_is_missing_is_named(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="processor.save_pretrained"):
         read_processor(tmp_path, None)

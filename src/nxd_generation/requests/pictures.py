@@ -67,11 +67,12 @@ class PicturePrompts:
         least = len(unfilled) - len(parts) + plan.num_tokens
         if keep:
             _check_cut(least - keep, spare)
-        elif least > max_tokens:
+        # /tokenize counts a longer text than fits, which costs little. More pictures than fit would take gigabytes.
+        if plan.num_tokens > self._capabilities.longest_prompt or (least > max_tokens and not keep):
             cheaper = f", or set `mm_processor_kwargs` to {layout.cheaper}" if layout.cheaper else ""
             raise PromptTooLong(
                 f"The prompt has {least} tokens or more, of which its pictures take {plan.num_tokens}, and this model "
-                f"takes at most {max_tokens}. Send fewer pictures{cheaper}."
+                f"takes at most {self._capabilities.longest_prompt}. Send fewer pictures{cheaper}."
             )
 
         inputs = processor(
