@@ -175,7 +175,7 @@ def as_published(model_type: str, tensors: dict[str, Tensor]) -> dict[str, Tenso
 
 
 def load_tokenizer(folder: Path, settings: dict[str, Any]) -> Any:
-    """The tokenizer in a folder, given its tokenizer_config.json. 5.x writes two settings that 4.57 cannot read."""
+    """The tokenizer in a folder, given its tokenizer_config.json. 5.x writes three settings that 4.57 cannot read."""
     loader = AutoTokenizer
     changes: dict[str, Any] = {}
     if not TRANSFORMERS_5:
@@ -183,6 +183,8 @@ def load_tokenizer(folder: Path, settings: dict[str, Any]) -> Any:
             loader = PreTrainedTokenizerFast
         if isinstance(settings.get("extra_special_tokens"), list):
             changes = {"extra_special_tokens": {}, "additional_special_tokens": settings["extra_special_tokens"]}
+        if settings.get("model_specific_special_tokens"):  # such as Gemma 3's `image_token`
+            changes["extra_special_tokens"] = settings["model_specific_special_tokens"]
     return loader.from_pretrained(folder, trust_remote_code=False, **changes)
 
 
