@@ -13,6 +13,7 @@ from transformers.generation.candidate_generator import CandidateGenerator
 
 from nxd_generation import Draft, Drafter
 from nxd_generation.drafters.speculator import Speculator
+from tests import eagle
 from tests.drafts import NO_GATE, SHAPES, draft_model
 from tests.tiny import FAMILIES, VOCAB, build_model, compile_model, pad, randomise, tiny_model, tiny_tokenizer
 
@@ -110,6 +111,8 @@ class OwnGenerator(CandidateGenerator):
 def case(name):
     if name == "multi-token":
         return Case(predictable_pair()[0], NO_GATE, predictable_pair()[1], acceptance=0.4)
+    if name == "eagle":
+        return Case(eagle.predictable_pair()[0], NO_GATE, eagle.predictable_folder(), acceptance=0.3)
     translated = {"assistant_model": renumbered()[0], "assistant_tokenizer": renumbered()[1]}
     return {
         "separate": Case(tiny_model(), NO_GATE | {"assistant_model": draft_model("partial")}, acceptance=0.3),
@@ -128,7 +131,7 @@ def compiled_case(name):
 
 
 MULTI_TOKEN = pytest.param("multi-token", marks=pytest.mark.transformers5)
-CASES = ["separate", "fused", "lookup", "early exit", "other tokenizer", "own", "generator", MULTI_TOKEN]
+CASES = ["separate", "fused", "lookup", "early exit", "other tokenizer", "own", "generator", "eagle", MULTI_TOKEN]
 
 
 def record_drafts(monkeypatch):

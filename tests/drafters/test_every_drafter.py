@@ -14,7 +14,7 @@ from tests.tiny import Recorder, make_prompts, reference, run
 
 PROMPTS = make_prompts(7, 1, 19)
 # The others use the verify graph, which tests/backends covers.
-IN_GRAPH = ["early exit", MULTI_TOKEN]
+IN_GRAPH = ["early exit", "eagle", MULTI_TOKEN]
 
 
 def drafted(name, prompts=PROMPTS, side="left", **options):
@@ -108,6 +108,7 @@ def test_the_graphs_pass_check(name, dtype, degree):
     "names",
     [
         ["early exit"],
+        ["eagle"],
         pytest.param(["multi-token"], marks=pytest.mark.transformers5),
         ["other tokenizer", "own", "generator"],
     ],
