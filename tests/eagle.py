@@ -1,5 +1,6 @@
 """EAGLE-3 heads for tiny models, and a plain loop that drafts with them."""
 
+import contextlib
 import functools
 import json
 import tempfile
@@ -15,6 +16,7 @@ from tests.tiny import VOCAB, build_model
 
 HEADS, HEAD_DIM, THETA, EPSILON = 4, 16, 100.0, 1e-5
 DRAFT_VOCAB = 271
+LAST_NORMS = ("norm", "ln_f", "final_layer_norm", "embedding_norm")
 
 
 class Head(NamedTuple):
@@ -93,21 +95,27 @@ def predictable_folder():
     return Path(_predictable_folder().name)
 
 
-def target_states(target, head, tokens):
-    """(tokens, layers * size). transformers' last hidden state is normed, so the last layer's output is taken."""
-    depth, outputs = target.config.get_text_config().num_hidden_layers, []
-    layers = next(each for each in target.modules() if isinstance(each, torch.nn.ModuleList) and len(each) == depth)
-    with layers[-1].register_forward_hook(lambda *call: outputs.append(call[-1])):
-        states = target(torch.tensor([tokens]), output_hidden_states=True, use_cache=False).hidden_states
-    states = [*states[:-1], outputs[0][0] if isinstance(outputs[0], tuple) else outputs[0]]
+def text_inputs(tokens):
+    return {"input_ids": torch.tensor([tokens])}
+
+
+def target_states(target, head, inputs):
+    """(tokens, layers * size). Each layer's input, and then that of the last norm."""
+    decoder, states = getattr(target.base_model, "language_model", target.base_model), []
+    layers = next(each for each in decoder.children() if isinstance(each, torch.nn.ModuleList))
+    norm = next(each for name, each in decoder.named_children() if name in LAST_NORMS)
+    with contextlib.ExitStack() as hooks:
+        for module in (*layers, norm):
+            hooks.enter_context(module.register_forward_pre_hook(lambda _, args: states.append(args[0].clone())))
+        target(**inputs, use_cache=False)
     return torch.cat([states[layer][0] for layer in head.config["eagle_aux_hidden_state_layer_ids"]], -1)
 
 
-def draft_logits(target, head, tokens, drafts):
+def draft_logits(target, head, tokens, drafts, inputs=text_inputs):
     """The logits (drafts, vocabulary) that each draft after `tokens` comes from, with no cache. -inf if it has none."""
     weights = head.weights
     table = weights.get("embed_tokens.weight", target.get_input_embeddings().weight)
-    states = target_states(target, head, tokens[:-1]) @ weights["fc.weight"].T
+    states = target_states(target, head, inputs(tokens[:-1])) @ weights["fc.weight"].T
     for count in range(len(drafts)):
         output = _last_output(head, table[tokens[1:] + drafts[:count]], states)
         states = torch.cat([states, output])
@@ -142,16 +150,16 @@ def _last_output(head, embeds, states):
     return hidden + linear("mlp.down_proj", F.silu(linear("mlp.gate_proj", x)) * linear("mlp.up_proj", x))
 
 
-def assert_drafts_match(target, head, seen, atol=3e-4):
+def assert_drafts_match(target, head, seen, inputs=text_inputs):
     """`seen` is from `record_drafts`. A draft has logits only if the host judged it."""
     assert seen
     for tokens, draft in seen:
-        expected = draft_logits(target, head, tokens, draft.tokens)
+        expected = draft_logits(target, head, tokens, draft.tokens, inputs)
         if not draft.logits:
             assert draft.tokens == expected.argmax(-1).tolist()
             continue
         logits, kept = torch.stack(draft.logits)[: len(expected)], head.weights["t2d"]
-        torch.testing.assert_close(logits[:, kept], expected[:, kept], atol=atol, rtol=1e-4)
+        torch.testing.assert_close(logits[:, kept], expected[:, kept], atol=3e-4, rtol=1e-4)
         assert not logits.softmax(-1)[:, ~kept].any()
 
 

@@ -36,7 +36,7 @@ def speculate(degree):
         for options in (CALLS[0], CALLS[3], {"fsd_threshold": 0.1}):
             output = run(model, PROMPTS, max_new_tokens=6, assistant_model=assistant, **options, **NO_GATE)
             results.append([output.answers, list(counts(output))])
-    for name in ("early exit", *["multi-token"] * TRANSFORMERS_5):
+    for name in ("early exit", "eagle", *["multi-token"] * TRANSFORMERS_5):
         model = case(name).compile(**shapes)
         output = run(model, PROMPTS, max_new_tokens=6, **case(name).options)
         results.append([output.answers, list(counts(output))])

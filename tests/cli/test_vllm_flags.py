@@ -36,6 +36,10 @@ def serve(line):
             """--speculative-config '{"model": "d", "num_speculative_tokens": 3}'""",
             "--draft_model d --speculation_length 4",
         ),
+        (
+            """--speculative-config '{"method": "eagle3", "model": "head", "num_speculative_tokens": 2}'""",
+            "--draft_model head --speculation_length 3",
+        ),
     ],
 )
 def test_vllms_flags_are_ours(theirs, ours):

@@ -13,6 +13,7 @@ from nxd_generation.runners.base import Row
 from nxd_generation.runners.graph import GraphRunner
 from nxd_generation.sampling.params import SamplingParams
 from nxd_generation.stats import Stats
+from tests import vision_models as vision
 from tests.drafters.cases import record_drafts
 from tests.drafts import NO_GATE, SHAPES, K, counts, fuse
 from tests.eagle import assert_drafts_match, expected_counts, predictable_folder, predictable_pair, random_head
@@ -126,13 +127,27 @@ def test_a_round_is_one_graph_call_and_a_small_result(model):
     assert long.bytes_to_host - short.bytes_to_host < 512 * calls
 
 
-@pytest.mark.parametrize("family", each_family(["gpt2", "gemma3_text", "gpt_neox", "mixtral", "gemma4_text"]))
+@pytest.mark.slow
+@pytest.mark.parametrize("family", each_family(["gpt2", "gpt_neox", "gemma4_text", "qwen3_next", "lfm2"]))
 def test_it_reads_any_family(tmp_path, seen, family):
     target = tiny_model(family)
     head = random_head(target, layers=(1, target.config.num_hidden_layers))
     output = run(fuse(target, head.save(tmp_path)), PROMPTS[2:], max_new_tokens=5, **NO_GATE, **ON_HOST)
     assert output.answers == reference(target, PROMPTS[2:], max_new_tokens=5)
     assert_drafts_match(target, head, seen)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_vl"])
+def test_a_prompt_with_images_fills_its_cache(tmp_path, seen, family):
+    target, prompt = tiny_model(family), vision.mixed_prompts(family)[1]
+    head = random_head(target, layers=(1, target.config.text_config.num_hidden_layers))
+    model = vision.compile_model(target, draft=head.save(tmp_path), **SHAPES)
+    output = vision.run(model, family, [prompt], max_new_tokens=5, **NO_GATE, **ON_HOST)
+    assert output.answers == vision.reference(target, [prompt], max_new_tokens=5)
+    assert_drafts_match(
+        target, head, seen, lambda tokens: vision.transformers_inputs(target, prompt._replace(tokens=tokens))
+    )
 
 
 @pytest.mark.parametrize(

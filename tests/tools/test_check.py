@@ -1,19 +1,25 @@
 """The counts of whole graphs, against PyTorch's own count and against the least, which comes from the shapes."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from nxd_generation.backends.signature import Signature
 from nxd_generation.graphs.blueprint import Blueprint
-from nxd_generation.graphs.decode import DecodeGraph
+from nxd_generation.graphs.decode import DecodeGraph, VerifyGraph
+from nxd_generation.graphs.fused import FusedGraph
 from nxd_generation.graphs.model import StaticModel
+from nxd_generation.graphs.prefill import PrefillGraph
 from nxd_generation.graphs.table import plan_graphs
-from nxd_generation.modeling.checkpoint import ModelCheckpoint
+from nxd_generation.loading.eagle import read_head_config
+from nxd_generation.modeling.checkpoint import ConfigOnly, ModelCheckpoint
 from nxd_generation.ops import Ops
 from nxd_generation.tools.check import check_graphs
 from tests.drafters.cases import build_predictor
-from tests.tiny import each_family, neuron_config, tiny_model
+from tests.eagle import predictable_folder
+from tests.tiny import build_model, each_family, neuron_config, tiny_model
 
 pytestmark = pytest.mark.xla
 
@@ -46,7 +52,11 @@ def test_no_count_is_below_the_least(family):
 
 
 def assert_the_least_follows_every_graph(**fields):
-    for report in check_graphs(outline(tp_degree=2, speculation_length=3, **fields)):
+    assert_the_least_follows(check_graphs(outline(tp_degree=2, speculation_length=3, **fields)))
+
+
+def assert_the_least_follows(reports):
+    for report in reports:
         counted, least = report.counted, report.least
         assert [name for name, value in vars(counted).items() if value < getattr(least, name)] == [], report.name
         assert counted.weights_read <= 1.1 * least.weights_read, report.name
@@ -64,6 +74,17 @@ def test_the_least_of_early_exit_and_scoring():
 @pytest.mark.transformers5
 def test_the_least_of_a_multi_token_predictor():
     assert_the_least_follows_every_graph(family="gemma4_text", draft=build_predictor())
+
+
+def test_an_eagle_head_is_counted_and_leaves_no_graph_3_times_as_large():
+    deeper = ModelCheckpoint(build_model(num_hidden_layers=8))
+    plain = replace(outline(tp_degree=2, speculation_length=5), checkpoint=deeper)
+    head = ConfigOnly(read_head_config(predictable_folder()))
+    graphs = [FusedGraph(2, 5, 64), PrefillGraph(1, 16, 64)]
+    reports = list(check_graphs(replace(plain, draft=head), graphs))
+    assert_the_least_follows(reports)
+    for ours, alone in zip(reports, check_graphs(plain, [VerifyGraph(2, 5, 64), graphs[1]]), strict=True):
+        assert ours.counted.operations <= 3 * alone.counted.operations, ours.name
 
 
 def test_the_tables_of_adapters_break_no_rule_and_are_counted():

@@ -17,6 +17,7 @@ from ..graphs.model import StaticModel
 from ..graphs.prefill import DraftPrefillGraph, ScoreGraph
 from ..modeling.attention import CachedAttention, SharedAttention
 from ..modeling.decoder import Decoder, Head
+from ..modeling.eagle import EagleHead
 from ..modeling.encoder_decoder import EncoderDecoder
 from ..modeling.experts import Mixture
 from ..modeling.experts.weights import expert_size
@@ -46,8 +47,9 @@ def least_costs(model: StaticModel, graph: Graph) -> Costs:
         return _Pass(network, graph, graph.width, scored=0).encoder_costs()
     if isinstance(graph, VisionGraph):
         return _tower_costs(model.vision, graph.width)
+    following = [_Pass(model.draft, graph, graph.width, scored=0).following_costs()] if model.has_eagle_head else []
     if isinstance(graph, EmbedGraph):
-        return _Pass(model.target, graph, graph.width, scored=0).costs()
+        return _total([_Pass(model.target, graph, graph.width, scored=0).costs(), *following])
     scored = graph.num_scored(model.config.batch_size)
     decoder = model.draft if isinstance(graph, DraftPrefillGraph) else model.target
     passes = [_Pass(decoder, graph, graph.width, scored).costs()]
@@ -55,7 +57,7 @@ def least_costs(model: StaticModel, graph: Graph) -> Costs:
         passes += [_draft_step(model, graph)] * graph.num_drafts
     chooses = isinstance(graph, ScoreGraph) or (isinstance(graph, SamplingGraph) and model.has_sampler)
     gathers = len(passes) if chooses and model.ops.degree > 1 else 0  # of the logits, one for each pass
-    return _total([*passes, replace(NOTHING, operations=gathers, sampler_collectives=gathers)])
+    return _total([*passes, *following, replace(NOTHING, operations=gathers, sampler_collectives=gathers)])
 
 
 def _tower_costs(tower: Tower, patches: int) -> Costs:
@@ -106,6 +108,9 @@ class _Pass:
 
     def costs(self) -> Costs:
         decoder = self.decoder
+        if isinstance(decoder, EagleHead):
+            self.skipped = {*decoder.combiners, decoder.table}
+            return self._with_hidden_state([*self._parts(decoder.model), self._embedding(decoder.table)])
         if not isinstance(decoder, EncoderDecoder):
             return self._with_hidden_state(self._parts(decoder.model))
         layers = decoder.layers(decoder.decoder_layout)
@@ -115,6 +120,13 @@ class _Pass:
         return self._with_hidden_state(
             parts if table in decoder.decoder.children() else [*parts, self._embedding(table)]
         )
+
+    def following_costs(self) -> Costs:
+        """What an EAGLE-3 head adds to a pass of its target: it makes its keys and values, and attends to nothing."""
+        head: Any = self.decoder
+        modules = (*head.combiners, head.layer.self_attn.k_proj, head.layer.self_attn.v_proj)
+        parts = [costs for module in modules for costs in self._parts(module)]
+        return self._with_hidden_state([*parts, self._embedding(head.table)])
 
     def encoder_costs(self) -> Costs:
         """Each token attends to all, and the output is projected into every decoder layer's keys and values."""
@@ -187,7 +199,7 @@ class _Pass:
     def _head(self, head: Head) -> Costs:
         if not self.scored:
             return NOTHING
-        row = self.decoder.model.get_submodule(self.decoder.family.embedding).weight[0]
+        row = (head.table or self.decoder.model.get_submodule(self.decoder.family.embedding)).weight[0]
         logits = self.batch * self.scored * head.out_features
         weights = head.out_features * self._bytes(row)
         return replace(

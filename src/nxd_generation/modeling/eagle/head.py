@@ -82,9 +82,14 @@ class EagleHead(CausalDecoder):
             wide = nn.Linear(2 * config.hidden_size, narrow.out_features, bias=narrow.bias is not None)
             self.layer.set_submodule(name, wide)
 
+    @property
+    def combiners(self) -> list[nn.Module]:
+        """The layers that make one state of the target's. They run with the target, and not in a draft's steps."""
+        inner = self.model.model
+        return [module for module in (inner.input_norm, inner.fc_norm, inner.fc) if module is not None]
+
     def dense_linears(self) -> list[Linear]:
-        """Those of a draft's step. `fc` runs with the target."""
-        return [linear for linear in super().dense_linears() if linear is not self.model.model.fc]
+        return [linear for linear in super().dense_linears() if linear not in self.combiners]
 
     @property
     def table(self) -> Embedding:
