@@ -142,6 +142,7 @@ def test_a_plan_counts_its_weights_and_state_from_its_config(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.any_stack
 def test_the_commands_take_it(command, tmp_path):
     TARGET.save_pretrained(tmp_path / "target")
     tiny_tokenizer().save_pretrained(tmp_path / "target")
