@@ -15,6 +15,7 @@ import transformers
 from PIL import Image, ImageDraw
 
 from nxd_generation import NeuronModelForImageTextToText, deep_think
+from nxd_generation.cli.arguments import parse_arguments
 from nxd_generation.client.text_client import TextClient
 from nxd_generation.server import admission
 from nxd_generation.text.chat.messages import read_messages
@@ -206,6 +207,9 @@ def test_pictures_go_with_schemas_and_tools(seeing, monkeypatch):
     options = {"chat_template": "chatml_tools", "mm_processor_kwargs": {"do_image_splitting": False}}
     with in_thread(seeing.model, options) as server:
         assert server.client.responses.create(model="tiny", input=items, max_output_tokens=1).usage.output_tokens == 1
+        body = {"messages": sent(FIRST), "tools": [{"type": "function", "function": {"name": "look"}}]}
+        text = seeing.model.tokenizer.decode(json.loads(server.raw("/tokenize", body)[1])["tokens"])
+        assert '"look"' in text and text.count("<image>") == 9
 
 
 @pytest.mark.parametrize(
@@ -289,6 +293,11 @@ def test_a_listed_host_is_fetched_from_and_holds_up_no_other_request(seeing):
         assert waiting.result().choices[0].message.content == seeing.expected(shown(FIRST))[1]
 
 
+def test_hosts_can_be_listed_in_vllms_spelling_and_before_the_model():
+    args = parse_arguments(["serve", "--allowed-media-domains", "localhost", "127.0.0.1", "model"])
+    assert (args.allowed_media_domains, args.model) == (["localhost", "127.0.0.1"], "model")
+
+
 def test_a_model_for_text_refuses_pictures_by_name():
     model = compile_model(tiny_model())
     model.tokenizer = tiny_tokenizer()
@@ -349,6 +358,7 @@ assert (main(words), main([*words, "--image", "a.png"])) == (0, 2)
 
 
 @pytest.mark.slow
+@pytest.mark.any_stack
 def test_only_pictures_need_pillow(seeing):
     done = subprocess.run([sys.executable, "-c", WITHOUT_PILLOW, seeing.folder], capture_output=True, text=True)
     assert (done.returncode, done.stdout.strip()) == (0, seeing.expected(shown())[1]), done.stderr
