@@ -11,7 +11,7 @@ from nxd_generation.ops import Ops, Runs, ScanInputs
 from nxd_generation.ops.triangular import invert, joining_masks
 
 RING, MARGIN = 3, 8
-GROUPS, HEADS, KEY_SIZE, VALUE_SIZE = 2, 4, 16, 85  # the values fill a band of the kernel's, a vector, and part of one
+GROUPS, HEADS, KEY_SIZE, VALUE_SIZE = 2, 4, 16, 117  # the values fill each of the kernel's bands, and part of one
 
 
 def make_runs(width):

@@ -107,7 +107,8 @@ INLINE void scan_step(const Scan& op, Int token, Int head, Int column, Int lanes
     const Int of_head = token * op.heads + head, of_group = of_head / (op.heads / op.groups), key_size = op.key_size;
     const float *query = op.queries + of_group * key_size, *key = op.keys + of_group * key_size;
     const float* value = op.values + of_head * op.value_size + column;
-    const float decay = std::exp(op.log_decays[of_head]);
+    // A subnormal factor would slow every product down.
+    const float decay = op.log_decays[of_head] < -60.0f ? 0.0f : std::exp(op.log_decays[of_head]);
     Vec updates[VECTORS], outputs[VECTORS] = {};
     for (int v = 0; v < VECTORS; v++) updates[v] = load(value + v * LANES, 1, lanes);
     if (op.rates) {
@@ -125,7 +126,8 @@ INLINE void scan_step(const Scan& op, Int token, Int head, Int column, Int lanes
             outputs[v] += query_i * state;
         }
     }
-    for (int v = 0; v < VECTORS; v++) store(op.out + of_head * op.value_size + column + v * LANES, outputs[v], 1, lanes);
+    float* out = op.out + of_head * op.value_size + column;
+    for (int v = 0; v < VECTORS; v++) store(out + v * LANES, outputs[v], 1, lanes);
 }
 
 template <int VECTORS>
@@ -150,7 +152,6 @@ INLINE void scan_band(const Scan& op, Int row, Int head, Int column, Int lanes) 
 }
 
 static bool execute(const Scan& op) {
-    constexpr int VECTORS = 4;
     const Runs& runs = op.runs;
     if (!runs.are_in_range()) return false;
     const Int tokens = runs.clear_padding(op.out, op.heads * op.value_size);
@@ -158,8 +159,8 @@ static bool execute(const Scan& op) {
         const Int row = task / op.heads, head = task % op.heads;
         if (!runs.counts[row]) return;
         Int column = 0;
-        for (; column + VECTORS * LANES <= op.value_size; column += VECTORS * LANES)
-            scan_band<VECTORS>(op, row, head, column, LANES);
+        for (; column + 4 * LANES <= op.value_size; column += 4 * LANES) scan_band<4>(op, row, head, column, LANES);
+        for (; column + 2 * LANES <= op.value_size; column += 2 * LANES) scan_band<2>(op, row, head, column, LANES);
         for (; column < op.value_size; column += LANES)
             scan_band<1>(op, row, head, column, smaller(LANES, op.value_size - column));
     });
