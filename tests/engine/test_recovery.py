@@ -116,3 +116,11 @@ def test_a_stop_rule_that_raises_fails_its_request_and_leaves_a_true_record():
     assert bad.finish_reason == "error"
     assert_equals_solo_run(good, 8)
     assert_equals_solo_run(again, 8)
+
+
+def test_a_request_whose_step_failed_before_its_prefix_was_copied_starts_again(monkeypatch):
+    engine, prompt = compile_model(tiny_model()).engine, make_prompts(20)[0]
+    fail_on_call(monkeypatch, engine.runner, "copy", {0})
+    requests = [request(prompt, 6, prefix_reuse=True) for _ in range(2)]
+    with engine.session():
+        assert serve(engine, requests) == reference(tiny_model(), [prompt], max_new_tokens=6) * 2

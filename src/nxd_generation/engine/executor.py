@@ -39,6 +39,7 @@ class Executor:
             self.overlap.discard()  # its rows are in the old slots
         for copy in batch.copies:
             self.runner.copy(copy.source, copy.slot, copy.length, self.stats)
+            self.slots.note_copied(copy.slot)
         for request in batch.moved:
             self.speculation.start(request)
         for request in batch.started:

@@ -25,11 +25,15 @@ def recover(engine: Engine, error: Exception) -> None:
     slots_were_emptied = engine.recover_runner()
     if slots_were_emptied:
         probe(engine)
+    uncopied = {copy.slot for copy in engine.last_batch.copies if engine.slots.awaits_copy(copy.slot)}
+    for slot in uncopied:  # the step failed before its copies
+        engine.slots.forget(slot)
     for request in engine.scheduler.running:
         request.truncate(request.num_generated)  # the failed step may have noted more
         length = engine.slots.length(request.slot)
         # Recurrent layers cannot take back a whole chunk.
-        if slots_were_emptied or engine.slots.latest_restart(request.slot, length) < length:
+        is_overwritten = engine.slots.latest_restart(request.slot, length) < length
+        if slots_were_emptied or request.slot in uncopied or is_overwritten:
             request.status = Status.WAITING
         elif request.status is not Status.WAITING:
             engine.executor.speculation.start(request)

@@ -25,7 +25,7 @@ class SlotContents:
     prompt_length: int = 0
     claimed_at: int = -1
     earliest_restart: int = 0  # that of the slot that it is copied from, since the copy may not have run yet
-    saved_position: int | None = None  # likewise
+    saved_position: int | None = None  # likewise; None once that copy has run
 
 
 class SlotCopy(NamedTuple):
@@ -71,10 +71,17 @@ class SlotPool:
 
     def write(self, slot: int, start: int, tokens: list[int]) -> None:
         """The slot now holds `tokens` from `start` on, and nothing of use after them."""
-        contents = self._contents[slot]
-        assert start <= len(contents.tokens), "a slot is filled without gaps"
-        contents.tokens[start:] = tokens
-        contents.earliest_restart, contents.saved_position = 0, None  # any copy has run, so the runner knows
+        held = self._contents[slot].tokens
+        assert start <= len(held), "a slot is filled without gaps"
+        held[start:] = tokens
+
+    def note_copied(self, slot: int) -> None:
+        """The copy to it has run, so from now on the runner knows where it can restart."""
+        self._contents[slot].earliest_restart = 0
+        self._contents[slot].saved_position = None
+
+    def awaits_copy(self, slot: int) -> bool:
+        return self._contents[slot].saved_position is not None
 
     def forget(self, slot: int) -> None:
         self._contents[slot] = SlotContents()
@@ -158,7 +165,7 @@ class SlotPool:
         """Start the request from the longest prefix that any slot holds. Gives the copies to run first."""
         num_cached = self.num_reusable(request.slot, request)
         copies = []
-        origin = self._copied(SlotContents(), request.slot) if num_cached else SlotContents()
+        origin = SlotContents()
         if request.may_reuse and self.capabilities.can_copy_slots:
             lengths = [self.num_reusable(slot, request) for slot in range(self.capabilities.num_slots)]
             longest = max(lengths)

@@ -76,6 +76,11 @@ def test_recurrent_layers_survive_rejected_drafts_and_go_on_from_a_saved_state(n
     assert output.answers == [expected[2][:4]] and output.stats.reused_positions == 20 - 8
 
 
+def test_a_hybrid_and_its_fused_hybrid_draft_match_eager_in_every_graph(neuron):
+    fields = {"speculation_length": 3, "cache_buckets": None}
+    assert_graphs_match_eager(tiny_model("granitemoehybrid"), "neuron", tiny_model("lfm2"), **fields)
+
+
 def test_the_graphs_of_every_extra_match_eager_with_int8_weights(neuron):
     extras = {"token_masks": True, "prompt_scoring": True, "inputs_embeds": True}
     assert_graphs_match_eager(tiny_model(), "neuron", quantization="int8", cache_buckets=None, **extras)

@@ -5,7 +5,8 @@ import pytest
 from tests import encoder_decoders as seq2seq
 from tests.backends.parity import SHAPES, assert_graphs_match_eager, assert_readouts_match_eager
 from tests.drafts import draft_model
-from tests.tiny import answers, compile_model, make_prompts, reference, tiny_model
+from tests.modeling.recurrent.cases import HYBRIDS, assert_greedy
+from tests.tiny import answers, compile_model, each_family, make_prompts, reference, tiny_model
 
 pytestmark = pytest.mark.xla
 
@@ -43,6 +44,13 @@ def test_families_that_split_route_or_cap_match_eager(family):
     """The sequence is longer than a sliding window's ring."""
     fields = {"sequence_length": 70, "cache_buckets": None, "on_device_sampling": False, "inputs_embeds": True}
     assert_graphs_match_eager(tiny_model(family), "xla", **fields)
+
+
+@pytest.mark.parametrize("family", each_family(HYBRIDS))
+def test_recurrent_layers_give_transformers_tokens_over_several_blocks(family):
+    shapes = {"batch_size": 1, "sequence_length": 200, "prefill_buckets": [140], "on_device_sampling": False}
+    model, prompts = compile_model(tiny_model(family), "xla", **shapes), make_prompts(190)
+    assert_greedy(tiny_model(family), prompts, answers(model, prompts, max_new_tokens=6))
 
 
 @pytest.mark.parametrize("kind", seq2seq.KINDS)

@@ -7,9 +7,12 @@ import torch
 import torch.nn.functional as F
 from transformers import DynamicCache, UnbatchedClassifierFreeGuidanceLogitsProcessor
 
+from nxd_generation import NeuronModelForCausalLM
+from nxd_generation.engine.recovery import recover
 from nxd_generation.runners.base import Row
 from nxd_generation.sampling.params import GREEDY
 from nxd_generation.stats import Stats
+from nxd_generation.tools.verify import verify_model
 from tests.drafts import NO_GATE, counts, expected_rounds
 from tests.engine.requests import request
 from tests.engine.test_recovery import fail_on_call, serve
@@ -22,13 +25,14 @@ from tests.modeling.recurrent.cases import (
     near_copy,
     shared,
 )
-from tests.tiny import answers, build_model, make_prompts, pad, reference, run, tiny_model
+from tests.tiny import answers, build_model, make_prompts, neuron_config, pad, reference, run, tiny_model
 
 PROMPTS = make_prompts(1, 7, 35)
 FAMILY = "qwen3_next"
 each_form = pytest.mark.parametrize("form", ["eager", "cpu", "chip"])
 
 
+@pytest.mark.slow
 @each_form
 @pytest.mark.parametrize("family", ONE_OF_EACH_KIND)
 def test_every_restart_that_the_runner_offers_gives_transformers_logits(family, form):
@@ -60,6 +64,7 @@ def test_every_restart_that_the_runner_offers_gives_transformers_logits(family, 
     assert seen == {"saved", "earliest"}
 
 
+@pytest.mark.slow
 @each_form
 @pytest.mark.parametrize("family", ONE_OF_EACH_KIND)
 def test_a_fused_hybrid_draft_is_accepted_exactly_where_it_is_right(family, form):
@@ -100,6 +105,7 @@ def test_lookup_is_lossless():
     assert 0 < output.stats.accepted_tokens < output.stats.drafted_tokens
 
 
+@pytest.mark.slow
 @each_form
 def test_early_exit_drafts_over_the_state_that_verifying_starts_from(form):
     target = build_model(
@@ -164,6 +170,32 @@ def test_a_step_that_fails_after_it_ran_is_taken_again(monkeypatch, fields, call
         assert_greedy(tiny_model(FAMILY), prompts, serve(engine, [request(prompts[0], 8)]))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("form", "fields"), [("cpu", {"async_mode": True}), ("chip", {})], ids=str)
+def test_a_server_whose_prompts_share_prefixes_stays_exact_through_aborts_and_faults(monkeypatch, form, fields):
+    engine, stats = shared("lfm2", form, **fields).engine, Stats()
+    rng, texts, live = random.Random(0), make_prompts(20, 30, 12), []
+    fail_on_call(monkeypatch, engine.runner, "_read", range(7, 999, 13))
+    with engine.session(stats, prefill_budget=16):
+        for _ in range(150):
+            if rng.random() < 0.3 and len(live) < 6:
+                text = rng.choice(texts[-6:])[:70]
+                texts.append(text[: max(9, len(text) - rng.choice([0, 1, 3, 9]))] + [5] * rng.choice([0, 1, 12]))
+                live.append(request(texts[-1], rng.choice([1, 2, 6]), prefix_reuse=True))
+                engine.add(live[-1])
+            if live and rng.random() < 0.03:
+                engine.abort(live.pop(0))
+            try:
+                engine.step()
+            except RuntimeError as error:
+                recover(engine, error)
+            for done in [each for each in live if each.finish_reason]:
+                live.remove(done)
+                texts.append(done.tokens)
+                assert_greedy(tiny_model("lfm2"), [done.tokens[: done.params.prompt_length]], [done.output_tokens])
+    assert stats.reused_positions > 200
+
+
 def test_a_row_that_moves_to_a_lower_slot_takes_its_state_along(monkeypatch):
     engine = build(tiny_model(FAMILY), "eager", batch_buckets=[1, 4]).engine
     monkeypatch.setattr(engine.runner.costs, "copy", lambda length: 0.0)
@@ -173,6 +205,7 @@ def test_a_row_that_moves_to_a_lower_slot_takes_its_state_along(monkeypatch):
     assert requests[2].slot == 0
 
 
+@pytest.mark.slow
 def test_scores_and_embeddings_equal_transformers():
     source, prompt = tiny_model(FAMILY), make_prompts(80)[0]
     model = build(source, "cpu", prompt_scoring=True, embeddings=True, inputs_embeds=True)
@@ -186,6 +219,14 @@ def test_scores_and_embeddings_equal_transformers():
     torch.testing.assert_close(model.embed([prompt]), F.normalize(hidden[:, -1]), atol=2e-4, rtol=1e-4)
     new = model.generate(inputs_embeds=source.get_input_embeddings()(torch.tensor([prompt])), max_new_tokens=4)
     assert_greedy(source, [prompt], new.tolist())
+
+
+@pytest.mark.slow
+def test_verify_passes(tmp_path):
+    tiny_model("granitemoehybrid").save_pretrained(tmp_path)
+    config = neuron_config(batch_size=2, sequence_length=48, speculation_length=3, output_attentions=True)
+    model = NeuronModelForCausalLM.from_pretrained(tmp_path, config, "eager")
+    assert verify_model(model, tmp_path, new_tokens=4, max_length=48).passed
 
 
 def test_what_would_need_a_state_that_is_gone_is_refused():
