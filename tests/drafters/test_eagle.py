@@ -1,7 +1,9 @@
 """A miswired head still gives the right text, so these tests compare its logits and count its accepted drafts."""
 
 import functools
+import runpy
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,11 +16,13 @@ from nxd_generation.runners.graph import GraphRunner
 from nxd_generation.sampling.params import SamplingParams
 from nxd_generation.stats import Stats
 from tests import vision_models as vision
+from tests.distributions import continuations, fit
 from tests.drafters.cases import record_drafts
 from tests.drafts import NO_GATE, SHAPES, K, counts, fuse
 from tests.eagle import assert_drafts_match, expected_counts, predictable_folder, predictable_pair, random_head
 from tests.tiny import (
     VOCAB,
+    build_model,
     compile_as_for_a_chip,
     each_family,
     make_prompts,
@@ -161,6 +165,21 @@ def test_heads_of_other_shapes(tmp_path, seen, fields):
     assert_drafts_match(tiny_model(), head, seen)
 
 
+@pytest.mark.slow
+@pytest.mark.any_stack
+@pytest.mark.parametrize("options", [{}, {"block_verification": False, "output_scores": True}], ids=["device", "host"])
+def test_tokens_that_it_lacks_keep_their_share_of_the_samples(tmp_path, options):
+    target, head = predictable_pair()
+    filters, kept = {"top_k": 3, "temperature": 1.5}, torch.arange(0, VOCAB, 2)
+    weights = {"lm_head.weight": target.lm_head.weight[kept], "d2t": kept // 2, "t2d": None}
+    model = fuse(target, head.changed(weights, draft_vocab_size=len(kept)).save(tmp_path), batch_size=32)
+    options = options | filters | NO_GATE | {"do_sample": True, "seed": 0, "num_return_sequences": 400}
+    output = run(model, PROMPTS[:1], max_new_tokens=4, **options)
+    assert 0 < output.stats.accepted_tokens < output.stats.drafted_tokens
+    assert 0.2 < sum(answer[1] % 2 for answer in output.answers) / 400 < 0.8
+    assert fit(list(map(tuple, output.answers)), continuations(target, PROMPTS[0], 4, **filters)) > 1e-3
+
+
 def test_a_head_with_nan_logits_is_named(tmp_path):
     head = random_head(tiny_model())
     head.weights["norm.weight"][0] = torch.nan
@@ -172,3 +191,18 @@ def test_a_transformers_cache_is_refused():
     cache = predictable_pair()[0](torch.tensor(PROMPTS[:1]), use_cache=True).past_key_values
     with pytest.raises(ValueError, match="cannot be used with an EAGLE-3 head"):
         run(shared_model("cpu"), PROMPTS[:1], past_key_values=cache)
+
+
+@pytest.mark.slow
+def test_the_example_fits_the_head_that_then_drafts(tmp_path, seen):
+    example = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "examples/fit_eagle_head.py")))
+    target, kept = build_model(num_hidden_layers=7), torch.arange(1, VOCAB)
+    rows, chats = target.lm_head.weight[kept], [(torch.tensor(each), 4) for each in make_prompts(9, 12)]
+    head = example.fit(target, chats, [example.read_states(target, tokens) for tokens, _ in chats], rows, epochs=3)
+    example.save(tmp_path, head.bfloat16().float(), target.config, kept, rows)
+    run(fuse(target, tmp_path), PROMPTS[:1], **CALL, **ON_HOST)
+    tokens, draft = seen[0]
+    states = example.read_states(target, torch.tensor(tokens[:-1]))[None, :, :3]
+    outputs = head(states, target.model.embed_tokens(torch.tensor([tokens + draft.tokens])))
+    for hidden, logits in zip(outputs, draft.logits, strict=False):
+        torch.testing.assert_close(logits[kept], hidden[0, -1] @ rows.T, atol=2e-3, rtol=1e-3)

@@ -12,6 +12,7 @@ from nxd_generation.planning.footprint import Footprint
 from tests.drafts import NO_GATE, SHAPES, counts, fuse
 from tests.eagle import DRAFT_VOCAB, HEAD_DIM, predictable_folder, predictable_pair, random_head
 from tests.loading.folders import load
+from tests.servers import in_thread
 from tests.tiny import VOCAB, compile_model, make_prompts, neuron_config, reference, run, tiny_model, tiny_tokenizer
 
 PROMPTS = make_prompts(7, 19)
@@ -89,6 +90,7 @@ def test_it_is_saved_with_the_model_without_a_second_copy_of_the_table(tmp_path,
         ({"num_hidden_layers": 2}, "`num_hidden_layers` other than 1"),
         ({"eagle_config": {"use_aux_hidden_state": False}}, "`use_aux_hidden_state` off"),
         ({"partial_rotary_factor": 0.25}, "`partial_rotary_factor`"),
+        ({"rope_parameters": {"sliding_attention": {}}}, "`rope_parameters` by type of layer"),
         ({"quantization_config": {"quant_method": "fp8"}}, "`quantization_config`"),
         (SPECULATORS | {"speculators_model_type": "dflash"}, "of the type `dflash`. Only `eagle3`"),
         (SPECULATORS | {"transformer_layer_config": HEAD.config | {"model_type": "gemma2"}}, "a `gemma2` layer"),
@@ -143,12 +145,27 @@ def test_a_plan_counts_its_weights_and_state_from_its_config(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.any_stack
-def test_the_commands_take_it(command, tmp_path):
+def test_the_commands_and_the_server_take_it(command, tmp_path):
     TARGET.save_pretrained(tmp_path / "target")
     tiny_tokenizer().save_pretrained(tmp_path / "target")
     fused, eager = (tmp_path / "target", "--draft_model", predictable_folder()), ("--backend", "eager")
     assert command("plan", *fused)[0] == 0
     assert command("export", *fused[:1], tmp_path / "saved", *fused[1:], "--sequence_length", 160, *eager)[0] == 0
-    assert command("verify", tmp_path / "saved", *eager)[0] == 0
+    assert command("verify", *fused, "--sequence_length", 32, *eager)[0] == 0
     flags = ("--assistant_confidence_threshold", 0, "--new_tokens", 8, "--runs", 1, "--json", *eager)
     assert json.loads(command("bench", tmp_path / "saved", *flags)[1])["tokens_a_round"] > 1.2
+
+    with in_thread(load(tmp_path / "saved"), NO_GATE) as server:
+        text = server.complete(PROMPTS[0], max_tokens=10, temperature=0).choices[0].text
+        assert server.metric("accepted_tokens_total") > 0
+    assert text == tiny_tokenizer().decode(reference(TARGET, PROMPTS[:1], max_new_tokens=10)[0])
+
+
+@pytest.mark.xla
+def test_neurons_saved_graphs_serve_a_head_with_its_own_table(machine, tmp_path):
+    machine.install_sdk().plug_in()
+    head = HEAD.changed({"embed_tokens.weight": 2 * TARGET.get_input_embeddings().weight}).save(tmp_path / "head")
+    shapes = {"batch_size": 2, "sequence_length": 32, "draft_quantization": "int8"}
+    fuse(TARGET, head, "neuron", tp_degree=2, **shapes).save_pretrained(tmp_path / "saved")
+    model = NeuronModelForCausalLM.from_pretrained(tmp_path / "saved", backend="neuron", allow_compile=False)
+    assert drafted(model) == drafted(fuse(TARGET, head, **shapes))

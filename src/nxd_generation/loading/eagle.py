@@ -71,13 +71,14 @@ def _check_supported(values: dict[str, Any], path: Path) -> None:
     for name, default in DEFAULTS.items():
         if not _is_valid(name, values[name], default):
             raise ValueError(f"`{name}` in {path} cannot be {values[name]!r:.60}. Download the head again.")
-    rope = values.get("rope_parameters")
-    rotated = (rope if isinstance(rope, dict) else {}).get("partial_rotary_factor", values.get("partial_rotary_factor"))
+    rope = values["rope_parameters"] if isinstance(values.get("rope_parameters"), dict) else {}
+    rotated = rope.get("partial_rotary_factor", values.get("partial_rotary_factor"))
     unsupported = {
         f"a `{values['model_type']}` layer": values["model_type"] not in _ARCHITECTURES,
         "`num_hidden_layers` other than 1": values.get("num_hidden_layers") != 1,
         "`use_aux_hidden_state` off": not values.get("use_aux_hidden_state", True),
         "`partial_rotary_factor`": rotated not in (None, 1),
+        "`rope_parameters` by type of layer": any(isinstance(each, dict) for each in rope.values()),
     }
     unsupported |= {
         f"`{name}`": values.get(name) for name in ("kv_lora_rank", "parallel_drafting", "quantization_config")

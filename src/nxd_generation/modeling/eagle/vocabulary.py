@@ -7,9 +7,7 @@ from ..layers import placeholder
 from ..sharding import Part, Source
 
 COLUMNS = "draft_columns"  # for each of the target's tokens, 1 + its id in the head, or 0 if the head lacks it
-
-# It leaves no probability. But where a mask allows only tokens that the head lacks, they still beat the masked ones.
-_ABSENT = -1e4
+_ABSENT = -1e4  # so far below a logit that it leaves no probability
 
 
 def draft_columns(d2t: Tensor, vocab_size: int) -> Tensor:
