@@ -115,5 +115,5 @@ def test_the_kernel_refuses_a_slot_that_it_does_not_have():
 @pytest.mark.parametrize("size", [2, 7, 128])
 def test_the_inverse_is_exact_when_all_keys_are_the_same(size):
     """Each update then undoes the one before it. A power series would pass through terms near 2 ** size."""
-    inverse = invert(torch.ones(size, size), joining_masks(size, torch.device("cpu")))
+    inverse = invert(torch.ones(1, size, size), joining_masks(size, torch.device("cpu")))[0]
     assert inverse.equal(torch.eye(size) - torch.ones(size - 1).diag(-1))

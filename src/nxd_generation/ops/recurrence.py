@@ -49,83 +49,76 @@ def convolve(earlier: Tensor, x: Tensor, taps: Tensor, runs: Runs) -> tuple[Tens
 
 
 def scan(state: Tensor, inputs: ScanInputs, runs: Runs) -> tuple[Tensor, Tensor]:
-    """The outputs (batch, width, heads, value size) from state (batch, heads, key size, value size)."""
+    """The outputs (batch, width, heads, value size) from state (batch, heads, key size, value size).
+
+    Within, a row is one head of one of the batch's rows. With 3 axes a product lowers to one operation, and not to 7.
+    """
     batch, width, heads, _ = inputs.values.shape
-    by_head = inputs.map(lambda x: _by_head(x, heads, runs))
-    blocks = by_head.map(lambda x: _in_blocks(x, runs.block))
-    outputs, updates = _scan_blocks(state.flatten(0, 1), blocks, runs)
-    outputs, updates = (x.reshape(batch, heads, -1, x.shape[-1])[:, :, :width] for x in (outputs, updates))
-    return outputs.transpose(1, 2), _snapshots(state, by_head, updates, runs)
+    rows = inputs.map(lambda x: _as_rows(x, heads, runs))
+    outputs, updates = _scan_blocks(state.flatten(0, 1), rows.map(lambda x: _as_blocks(x, runs.block)), runs)
+    outputs = outputs.reshape(-1, batch, heads, *outputs.shape[1:]).permute(1, 0, 3, 2, 4).flatten(1, 2)
+    return outputs[:, :width], _snapshots(state, rows, updates[:, :width], runs)
 
 
-def _by_head(x: Tensor, heads: int, runs: Runs) -> Tensor:
-    """(batch, heads, width, size or 1). Padding becomes zeros, which neither decay the state nor add to it."""
+def _as_rows(x: Tensor, heads: int, runs: Runs) -> Tensor:
+    """(rows, width, size or 1). Padding becomes zeros, which neither decay the state nor add to it."""
     batch, width, groups = x.shape[:3]
-    x = fill(x.reshape(batch, width, groups, -1), runs.is_real[..., None, None]).transpose(1, 2)
-    return x if groups == heads else x[:, :, None].expand(-1, -1, heads // groups, -1, -1).flatten(1, 2)
+    x = fill(x.reshape(batch, width, groups, -1), runs.is_real).transpose(1, 2)
+    if groups < heads:
+        x = x[:, :, None].expand(-1, -1, heads // groups, -1, -1)
+    return x.reshape(batch * heads, width, -1)
 
 
-def _in_blocks(x: Tensor, size: int) -> Tensor:
-    """(batch * heads, blocks, size, last)"""
-    batch, heads, width, last = x.shape
+def _as_blocks(x: Tensor, size: int) -> Tensor:
+    """(blocks * rows, size, last): every row's first block, then every row's second, and so on."""
+    rows, width, last = x.shape
+    if width == size:
+        return x
     if width % size:
         x = F.pad(x, (0, 0, 0, -width % size))
-    return x.reshape(batch * heads, -1, size, last)
+    return x.reshape(rows, -1, size, last).transpose(0, 1).flatten(0, 1)
 
 
 def _scan_blocks(state: Tensor, blocks: ScanInputs, runs: Runs) -> tuple[Tensor, Tensor]:
-    """Each token's output and update, in blocks. state: (batch * heads, key size, value size)."""
+    """The tokens' outputs in blocks, and their updates in rows. state: (rows, key size, value size)."""
     queries, keys, updates, log_decays, rates = blocks
-    count, size = keys.shape[1:3]
-    index = torch.arange(size, device=keys.device)
-    includes = (index[:, None] >= index).float()
-    since_start, between = _decays(log_decays, includes)
-    queries_of_start = queries * since_start
-    corrections = None
+    since_start, between = _decays(log_decays, runs.up_to, runs.after_in_block)
+    key_columns = keys.mT
     if rates is not None:
-        # An update depends on those before it, through their keys. Solving for all at once takes the state's part out.
-        solve = rates if size == 1 else invert(rates * between * (keys @ keys.mT), runs.joining_masks) * rates.mT
-        updates, corrections = solve @ updates, solve @ (keys * since_start)
+        # An update depends on those before it, through their keys. Solving for all at once leaves the state's part.
+        solution = rates
+        if runs.block > 1:
+            solution = invert(rates * between * keys.bmm(key_columns), runs.joining_masks) * rates.mT
+        updates, corrections = solution.bmm(updates), solution.bmm(keys * since_start)
 
-    keys_at_end = keys.mT * between[:, :, -1:]
-    starts, corrected = [state], []
-    for block in range(count):
-        corrected.append(
-            updates[:, block] if corrections is None else updates[:, block] - corrections[:, block] @ state
-        )
-        if block < count - 1:
-            state = state * since_start[:, block, -1:] + keys_at_end[:, block] @ corrected[-1]
-            starts.append(state)
-    updates = _stack(corrected)
-    return queries_of_start @ _stack(starts) + (queries @ keys.mT * between) @ updates, updates
-
-
-def _stack(blocks: list[Tensor]) -> Tensor:
-    return blocks[0][:, None] if len(blocks) == 1 else torch.stack(blocks, 1)
+    state_at_end, keys_at_end = since_start[:, -1:], key_columns * between[:, -1:]
+    states, by_block = [state], []
+    for start in range(0, len(keys), len(state)):
+        own = slice(start, start + len(state))
+        by_block.append(updates[own] if rates is None else updates[own] - corrections[own].bmm(states[-1]))
+        if own.stop < len(keys):
+            states.append(states[-1] * state_at_end[own] + keys_at_end[own].bmm(by_block[-1]))
+    from_states = (queries * since_start).bmm(torch.cat(states))
+    from_block = (queries.bmm(key_columns) * between).bmm(torch.cat(by_block))
+    return from_states + from_block, torch.cat(by_block, 1)
 
 
-def _decays(log_decays: Tensor, includes: Tensor) -> tuple[Tensor, Tensor]:
+def _decays(log_decays: Tensor, includes: Tensor, after: Tensor) -> tuple[Tensor, Tensor]:
     """What is left at n points, each after the tokens that it `includes` (..., n, size) of log_decays (..., size, 1).
 
     Gives that of the first state (..., n, 1), and that of each token's update (..., n, size). Each stretch is summed
     by itself: the difference of two running sums would lose a short one's digits.
     """
     terms = log_decays.mT * includes
-    since_start = terms.sum(-1, keepdim=True).exp()
-    if includes.shape[-1] == 1:
-        return since_start, includes.expand(terms.shape)
-    index = torch.arange(includes.shape[-1], device=includes.device)
-    return since_start, (terms @ (index[:, None] > index).float()).exp() * includes
+    return terms.sum(-1, keepdim=True).exp(), (terms @ after).exp() * includes
 
 
-def _snapshots(state: Tensor, by_head: ScanInputs, updates: Tensor, runs: Runs) -> Tensor:
-    """(batch, n, heads, key size, value size), from updates (batch, heads, width, value size)."""
-    of_state, of_updates = _decays(by_head.log_decays, runs.includes)
-    keys = by_head.keys.mT[:, :, None] * of_updates[:, :, :, None]
-    added = (
-        keys * updates[:, :, None] if runs.width == 1 else (keys.flatten(2, 3) @ updates).unflatten(2, keys.shape[2:4])
-    )
+def _snapshots(state: Tensor, rows: ScanInputs, updates: Tensor, runs: Runs) -> Tensor:
+    """(batch, n, heads, key size, value size), from updates (rows, width, value size)."""
+    batch, heads, key_size, value_size = state.shape
+    of_state, of_updates = _decays(rows.log_decays.unflatten(0, (batch, heads)), runs.includes, runs.after)
+    keys = (rows.keys.mT[:, None] * of_updates.reshape(batch * heads, -1, 1, runs.width)).flatten(1, 2)
+    added = keys * updates if runs.width == 1 else keys.bmm(updates)
     state = state[:, :, None]
-    return torch.where(runs.is_real[:, :1, None, None, None], state * of_state[..., None] + added, state).transpose(
-        1, 2
-    )
+    advanced = state * of_state[..., None] + added.reshape(batch, heads, -1, key_size, value_size)
+    return torch.where(runs.is_active, advanced, state).transpose(1, 2)

@@ -60,8 +60,13 @@ class Runs:
 
     @cached_property
     def is_real(self) -> Tensor:
-        """(batch, width), false for padding."""
-        return torch.arange(self.width, device=self.counts.device) < self.counts[:, None]
+        """(batch, width, 1, 1), false for padding."""
+        return (torch.arange(self.width, device=self.counts.device) < self.counts[:, None])[..., None, None]
+
+    @cached_property
+    def is_active(self) -> Tensor:
+        """(batch, 1, 1, 1, 1), false for an idle row."""
+        return self.is_real[:, :1, None]
 
     @cached_property
     def kept(self) -> Kept:
@@ -83,6 +88,21 @@ class Runs:
     @property
     def block(self) -> int:
         return min(self.width, BLOCK)
+
+    @cached_property
+    def after(self) -> Tensor:
+        """float32 (width, width), 1 where the row's token comes after the column's."""
+        index = torch.arange(self.width, device=self.counts.device)
+        return (index[:, None] > index).float()
+
+    @cached_property
+    def after_in_block(self) -> Tensor:
+        return self.after[: self.block, : self.block]
+
+    @cached_property
+    def up_to(self) -> Tensor:
+        """(block, block), 1 where the column's token is the row's or comes before it."""
+        return 1 - self.after_in_block.T
 
     @cached_property
     def joining_masks(self) -> list[Tensor]:

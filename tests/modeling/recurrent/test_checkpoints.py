@@ -83,6 +83,7 @@ def test_qwen3_5_with_a_vision_tower_and_stacked_experts_runs_its_text_model(fam
 
 
 @pytest.mark.slow
+@pytest.mark.any_stack
 @pytest.mark.parametrize(("quantization", "backend"), [("int8", "eager"), ("int4", "cpu")])
 @pytest.mark.parametrize("family", each_family(HYBRIDS))
 def test_quantised_weights_equal_transformers_with_the_same_rounding(family, quantization, backend):

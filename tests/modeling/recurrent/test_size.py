@@ -5,7 +5,7 @@ from transformers import AutoConfig
 
 from nxd_generation.graphs.blueprint import Blueprint
 from nxd_generation.graphs.decode import DecodeGraph, VerifyGraph
-from nxd_generation.graphs.prefill import PrefillGraph
+from nxd_generation.graphs.prefill import FirstPrefillGraph, PrefillGraph
 from nxd_generation.modeling.checkpoint import ConfigOnly
 from nxd_generation.planning.footprint import Footprint
 from nxd_generation.tools.check import check_graphs
@@ -30,7 +30,7 @@ MODELS = {
     },
     "lfm2": {"num_hidden_layers": 3, "full_attn_idxs": [2]},
 }
-GRAPHS = [DecodeGraph(4, 1, 1024), VerifyGraph(4, 5, 1024), PrefillGraph(1, 512, 1024)]
+GRAPHS = [DecodeGraph(4, 1, 1024), VerifyGraph(4, 5, 1024), PrefillGraph(1, 512, 1024), FirstPrefillGraph(1, 512, 512)]
 
 
 def outline(family, settings=None, **fields):

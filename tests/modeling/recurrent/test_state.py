@@ -65,6 +65,7 @@ def test_every_restart_that_the_runner_offers_gives_transformers_logits(family, 
 
 
 @pytest.mark.slow
+@pytest.mark.any_stack
 @each_form
 @pytest.mark.parametrize("family", ONE_OF_EACH_KIND)
 def test_a_fused_hybrid_draft_is_accepted_exactly_where_it_is_right(family, form):
@@ -171,6 +172,7 @@ def test_a_step_that_fails_after_it_ran_is_taken_again(monkeypatch, fields, call
 
 
 @pytest.mark.slow
+@pytest.mark.any_stack
 @pytest.mark.parametrize(("form", "fields"), [("cpu", {"async_mode": True}), ("chip", {})], ids=str)
 def test_a_server_whose_prompts_share_prefixes_stays_exact_through_aborts_and_faults(monkeypatch, form, fields):
     engine, stats = shared("lfm2", form, **fields).engine, Stats()
