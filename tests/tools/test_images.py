@@ -55,7 +55,7 @@ def test_plan_counts_the_tower_its_graphs_and_the_rotary_state(command, tmp_path
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "flags"),
-    [("idefics3", ()), ("gemma3", ("--quantization", "int8")), ("qwen2_5_vl", ("--vision_buckets", 16, 64))],
+    [("idefics3", ()), ("gemma3", ("--quantization", "int8")), ("qwen2_5_vl", ("--vision_buckets", 128, 256))],
 )
 def test_verify_runs_every_graph_for_images_and_fails_a_wrong_one(command, tmp_path, monkeypatch, family, flags):
     tiny_model(family).save_pretrained(tmp_path)

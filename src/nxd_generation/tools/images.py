@@ -1,6 +1,7 @@
 """Prompts with random images for `verify`: one for each vision graph, and one for each graph that prefills images."""
 
 import inspect
+import itertools
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from .internals import internals_of
 
 ImageInputs = dict[str, Tensor]  # as a processor gives them, for one prompt
 
+_SMALL_IMAGE = 8  # tokens, so that it fits a narrow graph
+
 
 def image_prompts(model: Any, text: list[int], longest: int) -> list[ImageInputs]:
     """Those of at most `longest` tokens. `text` has the tokens to put around the images."""
@@ -23,11 +26,15 @@ def image_prompts(model: Any, text: list[int], longest: int) -> list[ImageInputs
         return []
     sizes = [graph.width // image_format.merge**2 for graph in internals.graphs if isinstance(graph, VisionGraph)]
     widths = [graph.width for graph in internals.graphs if isinstance(graph, ImagePrefillGraph)]
+    small = sizes[0] if image_format.tile else min(sizes[0], _SMALL_IMAGE)
     # A prompt's last chunk is narrow if it has few tokens more than whole chunks hold.
-    past_image = -(-(sizes[0] + 3) // widths[-1]) * widths[-1]
-    lengths = [width if width > sizes[0] + 3 else past_image + width for width in widths]
-    wanted = [(sizes[0], length) for length in lengths] + [(size, size + 4) for size in sizes[1:]]
-    return [_prompt(model, size, length, text) for size, length in wanted if length <= longest]
+    past_image = -(-(small + 3) // widths[-1]) * widths[-1]
+    wanted = [(small, min(width, longest) if width > small + 3 else past_image + width) for width in widths]
+    if not image_format.tile:
+        most = longest - 4  # a bucket that is as large as a slot never holds an image of its own size
+        fitting = (min(size, most) for smaller, size in itertools.pairwise([0, *sizes]) if smaller < most)
+        wanted += [(size, size + 4) for size in fitting]
+    return [_prompt(model, size, length, text) for size, length in wanted if size + 4 <= length <= longest]
 
 
 def _prompt(model: Any, size: int, length: int, text: list[int]) -> ImageInputs:
