@@ -210,7 +210,7 @@ def test_without_its_tower_a_model_costs_and_takes_what_its_text_model_does(tmp_
 
     turned_off = text_model("gemma3")
     weights = load_file(tmp_path / "model.safetensors")
-    save_file({name: x.clone() for name, x in weights.items() if "language" in name}, tmp_path / "stripped")
+    save_file({name: x.clone() for name, x in weights.items() if "tower" not in name}, tmp_path / "stripped")
     (tmp_path / "stripped").replace(tmp_path / "model.safetensors")
     stripped = NeuronModelForImageTextToText.from_pretrained(tmp_path, config, "eager")
     assert "no weights for its vision tower" in caplog.text

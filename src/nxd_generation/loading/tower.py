@@ -7,6 +7,7 @@ from pathlib import Path
 from transformers import PretrainedConfig, PreTrainedModel
 
 from ..modeling.checkpoint import ModelCheckpoint
+from ..modeling.vision.towers import tower_type
 from ..modeling.weight_names import tower_keys
 from .weights import FolderCheckpoint
 
@@ -18,7 +19,8 @@ class FolderTower(FolderCheckpoint):
 
     @property
     def is_empty(self) -> bool:
-        return not self._weights
+        """A checkpoint that was cut down to its text model may have kept the projection."""
+        return not any(name.startswith(tower_type(self.config).layers_path) for name in self._weights)
 
     def _own_keys(self, keys: Collection[str]) -> dict[str, str]:
         return tower_keys(keys)
