@@ -1,5 +1,6 @@
 """Pictures through Python, the command and the server, against transformers with the same processor."""
 
+import base64
 import functools
 import json
 import re
@@ -224,6 +225,8 @@ def test_pictures_go_with_schemas_and_tools(seeing, monkeypatch):
         (asking(url_part(FIRST, detail="fine")), {}, "`detail`"),
         ([{"role": "system", "content": [url_part(FIRST)]}], {}, "user's message"),
         (sent(text="<image>"), {}, "there is no picture"),
+        ([{"role": "user", "content": "a", "images": [data_url(FIRST)]}], {}, "`messages.0.images` is not supported"),
+        (asking(url_part(FIRST) | {"max_pixels": 9}), {}, "`max_pixels`, but all pictures are scaled alike"),
         # Nothing is decoded for these, or they would be called damaged.
         (sent(*[header_only(9, 9)] * 4), {}, "`max_num_images` is 3"),
         (sent(*[header_only(8300, 8300)] * 3), {}, "pixels in all"),
@@ -252,6 +255,28 @@ def test_only_pictures_that_fit_are_counted(seeing):
     assert "its pictures take" in seeing.refusal(sent(FIRST), "/tokenize", mm_processor_kwargs=settings)
 
 
+@pytest.mark.parametrize(("family", "count"), [("idefics3", 2), ("qwen2_vl", 3)])
+def test_a_prompt_that_is_too_long_names_settings_only_if_it_fits_with_them(of_family, family, count):
+    ours = of_family(family)
+    pictures = [noise(32, 32)] * count
+    with pytest.raises(ValueError, match="its pictures take") as refusal:
+        ours.said(shown(*pictures, text="1" * 190))
+    settings = json.loads(re.search("{.*}", str(refusal.value))[0])
+    assert ours.said(shown(*pictures, text="1" * 190), mm_processor_kwargs=settings)
+    with pytest.raises(ValueError, match=r"less text\.$"):
+        ours.said(shown(*pictures, text="1" * 229))
+
+
+def test_transformers_parts_take_base64_as_bytes_and_a_detail(of_family):
+    ours = of_family("qwen2_vl")
+    assert ours.said(asking({"type": "image", "base64": base64.b64encode(saved(FIRST))})) == ours.said(shown(FIRST))
+    with pytest.raises(ValueError, match="too long for a path. If it is base64"):
+        ours.said(shown(base64.b64encode(saved(noise(64, 64))).decode()))
+    thin = noise(2000, 10)
+    for part in ({"type": "image", "image": thin}, url_part(thin)):
+        assert ours.said(asking(part | {"detail": "low"})) == ours.said(shown(thin.resize((512, 3), reducing_gap=2)))
+
+
 def test_low_detail_scales_a_picture_down(seeing):
     large = noise(8, 4).resize((1024, 512))
     small = large.copy()
@@ -273,12 +298,13 @@ def test_the_queue_holds_only_so_many_pictures(seeing, monkeypatch):
             first = pool.submit(seeing.server.chat, sent(FIRST))
             wait_until(lambda: held.called)
             refused = seeing.server.raw("/v1/chat/completions", {"messages": sent(SECOND)})
+            counted = [seeing.server.raw("/tokenize", {"messages": each})[0] for each in (sent(SECOND), sent())]
         worker.submit(*held.call_args.args)
-        assert first.result().choices and refused[0] == 429
+        assert first.result().choices and refused[0] == 429 and counted == [429, 200]
     wait_until(lambda: seeing.server.raw("/v1/chat/completions", {"messages": sent(SECOND)})[0] == 200)
 
 
-def test_a_listed_host_is_fetched_from_and_holds_up_no_other_request(seeing):
+def test_a_listed_host_is_fetched_from_and_holds_up_no_other_request(seeing, monkeypatch):
     may_answer = threading.Event()
     pages = {"/a": lambda handler: may_answer.wait(120) and handler.reply(200, saved(FIRST))}
     with (
@@ -289,6 +315,8 @@ def test_a_listed_host_is_fetched_from_and_holds_up_no_other_request(seeing):
         waiting = pool.submit(server.chat, sent(f"{url}/a"))
         wait_until(lambda: asked)
         assert server.chat(sent(SECOND)).choices and not waiting.done()
+        monkeypatch.setattr(admission, "MAX_HELD_PICTURE_BYTES", 1)  # which a body that waits counts against
+        assert server.raw("/v1/chat/completions", {"messages": sent(SECOND)})[0] == 429
         may_answer.set()
         assert waiting.result().choices[0].message.content == seeing.expected(shown(FIRST))[1]
 
@@ -296,6 +324,12 @@ def test_a_listed_host_is_fetched_from_and_holds_up_no_other_request(seeing):
 def test_hosts_can_be_listed_in_vllms_spelling_and_before_the_model():
     args = parse_arguments(["serve", "--allowed-media-domains", "localhost", "127.0.0.1", "model"])
     assert (args.allowed_media_domains, args.model) == (["localhost", "127.0.0.1"], "model")
+
+
+def test_several_files_after_one_flag_are_explained(capsys):
+    with pytest.raises(SystemExit):
+        parse_arguments(["generate", "model", "--image", "1.png", "2.png"])
+    assert "Each picture needs its own --image" in capsys.readouterr().err
 
 
 def test_a_model_for_text_refuses_pictures_by_name():
@@ -329,6 +363,25 @@ def test_a_conversation_takes_pictures_on_its_way_and_reuses_them(seeing):
     lines = f"/image {seeing.file(FIRST)}\na\n" * 4
     _, out, err = seeing.command("chat", "--mm_processor_kwargs", '{"do_image_splitting": false}', stdin=lines)
     assert len(out.split()) == 4 and "oldest 1 turn(s), to fit the limits on pictures" in err
+
+    _, out, err = seeing.command("chat", stdin=f"/image {seeing.file(FIRST)}\n<image>\nWhat is it?\n")
+    assert out.split() == [seeing.expected(shown())[1]] and "its pictures are no longer attached" in err
+
+
+def test_a_rows_picture_may_be_in_a_column_beside_its_prompt(seeing):
+    first, second = seeing.file(FIRST, "1.png"), seeing.file(SECOND, "2.png")
+    path = seeing.folder / "rows.csv"
+    path.write_text(f"prompt,Image path\nWhat is it?,{first}\nWhat is it?,\n")
+    answers = [json.loads(line)["text"] for line in seeing.command("generate", "--input", path)[1].splitlines()]
+    assert answers == [seeing.expected(shown(FIRST))[1], seeing.expected(shown())[1]]
+
+    path = path.with_suffix(".jsonl")
+    path.write_text(json.dumps({"prompt": "What is it?", "images": [str(second), str(first)]}))
+    assert (
+        json.loads(seeing.command("generate", "--input", path)[1])["text"] == seeing.expected(shown(SECOND, FIRST))[1]
+    )
+    path.write_text(json.dumps({"messages": shown(), "image": str(first)}))
+    assert "`image` goes with a `prompt`" in seeing.command("generate", "--input", path)[2]
 
 
 def test_a_file_of_prompts_has_pictures_in_both_formats(seeing):

@@ -102,6 +102,15 @@ def test_what_cannot_be_read_is_named(given, said):
         shown(given)
 
 
+def test_an_image_whose_file_is_closed_is_not_called_damaged(tmp_path):
+    plain().save(tmp_path / "a.png")
+    with Image.open(tmp_path / "a.png") as unread, Image.open(tmp_path / "a.png") as read:
+        read.load()
+    assert decode(read).getpixel((0, 0)) == RED
+    with pytest.raises(PictureError, match="closed before it was read"):
+        decode(unread)
+
+
 def test_a_file_has_a_limit():
     with pytest.raises(PictureError, match="20 MiB"):
         open_picture(bytes(MAX_BYTES + 1))

@@ -13,6 +13,7 @@ from ..api.fields import ALIASES, OPTION_FIELDS, BodyOptions
 from ..api.vllm_fields import REFUSED
 from ..requests import kinds
 from ..requests.options import SPECS
+from ..text.chat.content import PicturePart, local_picture
 
 MAX_N = 16  # a column of that name may only count the rows
 
@@ -20,6 +21,7 @@ MAX_N = 16  # a column of that name may only count the rows
 _LABELS = ("threshold", "documents", "priority")
 _LIST = re.compile(r"""\s*\[\s*["'\]]""")
 _SYSTEM = ("system", "system_prompt")
+_PICTURES = ("image", "images", "image_path", "image_url")
 # Copied to a result, these would look applied. Fields that only label a request, such as `model`, pass like an `id`.
 _UNSUPPORTED = """
     assistant_model best_of drafter echo eos_token_ids function_call functions generation_config instructions
@@ -76,6 +78,13 @@ def read_settings(extras: Mapping[str, Any], adapters: Collection[str] = ()) -> 
             f"`n` asks for more than {MAX_N} answers. Rename it, to `num_return_sequences` if that is meant."
         )
     return RowSettings(options, system, frozenset(keys))
+
+
+def read_pictures(extras: Mapping[str, Any]) -> list[PicturePart]:
+    """Those that a record names beside its prompt. For a model that takes only text, these keys are labels."""
+    given = {key: value for key, value in extras.items() if _as_name(key) in _PICTURES and not is_empty(value)}
+    lists = {key: value if isinstance(value, list) else [value] for key, value in given.items()}
+    return [local_picture(source, key) for key, sources in lists.items() for source in sources]
 
 
 def _as_name(key: str) -> str:

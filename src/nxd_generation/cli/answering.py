@@ -129,7 +129,9 @@ class Answerer:
         if self.uses_template:
             return self.encode_chat([user_message(text, pictures)], options, system)
         if pictures:
-            raise ValueError("--image needs a chat template, and this model has none or --raw is set.")
+            raise ValueError(
+                f"`{pictures[0]['field']}` needs a chat template, and this model has none or --raw is set."
+            )
         if system is not None or self.args.system is not None:
             name = "--system" if system is None else "`system`"
             raise ValueError(f"{name} needs a chat template, and this model has none or --raw is set.")

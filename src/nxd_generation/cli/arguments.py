@@ -53,6 +53,8 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         return args
     if len(paths) != len(names):
         hint = " A prompt goes after --prompt." if "prompt" in args and len(paths) > len(names) else ""
+        if getattr(args, "image", None) and len(paths) > len(names):
+            hint += " Each picture needs its own --image."
         parser.error(f"{args.command} takes {' and '.join(map(str.upper, names))}; got {paths}.{hint}")
     for name, path in zip(names, paths, strict=True):
         setattr(args, name, path)

@@ -16,7 +16,7 @@ from ..batch.records import ApiEntry, Entry
 from ..batch.result_file import Results, check_unused, open_results
 from ..batch.resume import Done, find_done
 from ..batch.rows import PromptRow, Row, Task, digest_of
-from ..batch.settings import read_settings
+from ..batch.settings import read_pictures, read_settings
 from ..requests.options import Options
 from ..requests.prompts import Prompt
 from .answering import Answerer
@@ -87,8 +87,14 @@ class _RowReader:
         return PromptRow(entry, settings, answerer.uses_template, self._encode, answerer.requests, self._flags_digest)
 
     def _encode(self, entry: Entry, options: Options, system: str | None) -> Prompt:
+        pictures = read_pictures(entry.extras) if self._answerer.requests.builder.capabilities.max_images else []
         if isinstance(entry.prompt, str):
-            return self._answerer.question(entry.prompt, (), options, system)
+            return self._answerer.question(entry.prompt, pictures, options, system)
+        if pictures:
+            raise ValueError(
+                f"`{pictures[0]['field']}` goes with a `prompt`. Put each picture in its message's `content`, or "
+                "rename the key if it is only a label."
+            )
         return self._answerer.encode_chat(entry.prompt, options, system)
 
     def _openai_row(self, entry: ApiEntry) -> Row:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..text.chat.content import PicturePart
 from .fetching import Fetcher
-from .files import decode, open_picture
+from .files import decode, fitted, open_picture
 from .limits import LOW_DETAIL_SIDE, MAX_PROMPT_PIXELS, PictureError, TooManyPictures
 from .sources import read_source
 
@@ -31,20 +31,21 @@ class Album:
 
     @property
     def sizes(self) -> list[tuple[int, int]]:
-        """As they will be decoded, though perhaps on their side, and rounded down."""
-        sizes = []
-        for part, picture in zip(self._parts, self._opened, strict=True):
-            scale = min(LOW_DETAIL_SIDE / max(picture.size), 1) if part["is_low_detail"] else 1
-            sizes.append((int(picture.width * scale), int(picture.height * scale)))
-        return sizes
+        """As they will be decoded, though perhaps on their side."""
+        pairs = zip(self._parts, self._opened, strict=True)
+        return [fitted(picture.size, _longest_side(part)) for part, picture in pairs]
 
     def decode(self) -> list[Any]:
         """PIL images. It empties the album, so that no picture is in memory twice."""
         decoded = []
         for part in self._parts:
             with _naming(part):
-                decoded.append(decode(self._opened.pop(0), LOW_DETAIL_SIDE if part["is_low_detail"] else None))
+                decoded.append(decode(self._opened.pop(0), _longest_side(part)))
         return decoded
+
+
+def _longest_side(part: PicturePart) -> int | None:
+    return LOW_DETAIL_SIDE if part["is_low_detail"] else None
 
 
 @contextlib.contextmanager

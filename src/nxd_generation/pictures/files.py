@@ -16,6 +16,7 @@ MAX_JPEG_SCANS = 500  # each takes a few bytes, and a pass over all pixels. Enco
 
 _CONVERT = "Save it as JPEG, PNG, WebP, GIF or BMP."
 _DAMAGED = "is cut short or damaged. Save it again."
+_CLOSED = "is a PIL image whose file was closed before it was read. Call its `load()` while the file is open."
 # How other files start, and what to say of them.
 _OTHER_FILES = {
     rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP": _DAMAGED,
@@ -64,18 +65,23 @@ def _open(data: bytes) -> Image.Image:
 
 def decode(picture: Image.Image, longest_side: int | None = None) -> Image.Image:
     """A new image with no metadata. An animation gives its first frame."""
+    was_closed = getattr(picture, "fp", True) is None and bool(getattr(picture, "tile", None))
     try:
         picture.load()
         shown = _over_white(_in_8_bits(picture))
     except Exception:
-        raise PictureError(_DAMAGED) from None
+        raise PictureError(_CLOSED if was_closed else _DAMAGED) from None
     shown.info = {}
     with contextlib.suppress(Exception):  # viewers show a picture with broken tags as it is
         if (turn := _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))) is not None:
             shown = shown.transpose(turn)
-    if longest_side is not None:
-        shown.thumbnail((longest_side, longest_side))
-    return shown
+    size = fitted(shown.size, longest_side)
+    return shown if size == shown.size else shown.resize(size, reducing_gap=2)
+
+
+def fitted(size: tuple[int, int], longest_side: int | None) -> tuple[int, int]:
+    scale = min(longest_side / max(size), 1) if longest_side else 1
+    return round(size[0] * scale), round(size[1] * scale)
 
 
 def _in_8_bits(picture: Image.Image) -> Image.Image:

@@ -21,7 +21,6 @@ class Layout:
     """Gemma 3's: each picture is one tile, unless it is also cut into crops."""
 
     setting_names: tuple[str, ...] = ("do_pan_and_scan",)
-    cheaper = ""  # the settings with which a picture takes fewer tokens
 
     def __init__(self, processor: Any) -> None:
         self._processor = processor
@@ -45,12 +44,15 @@ class Layout:
     def _plan(self, sizes: Sequence[Size], settings: Mapping[str, Any], max_patches: int) -> Plan:
         return Plan(dict(settings), len(sizes) * getattr(self._processor, "image_seq_length", 1))
 
+    def cheaper(self, room: int) -> dict[str, Any]:
+        """Settings with which a picture takes at most `room` tokens. Empty if there are none."""
+        return {}
+
 
 class Tiles(Layout):
     """Idefics 3's and SmolVLM's: a grid of tiles, and one more for the whole picture."""
 
     setting_names = ("do_image_splitting", "size")
-    cheaper = '{"do_image_splitting": false}'
 
     def _plan(self, sizes: Sequence[Size], settings: Mapping[str, Any], max_patches: int) -> Plan:
         keywords = dict(settings)
@@ -61,12 +63,14 @@ class Tiles(Layout):
         grids = (self._images.get_number_of_image_patches(height, width, dict(keywords)) for width, height in sizes)
         return Plan(keywords, self._processor.image_seq_len * sum(max(tiles, 1) for tiles, _, _ in grids))
 
+    def cheaper(self, room: int) -> dict[str, Any]:
+        return {"do_image_splitting": False} if self._processor.image_seq_len <= room else {}
+
 
 class Patches(Layout):
     """Qwen's: a picture keeps its shape, and its area decides the number of patches."""
 
     setting_names = ("min_pixels", "max_pixels", "size")
-    cheaper = '{"max_pixels": 200000}'
 
     def __init__(self, processor: Any) -> None:
         super().__init__(processor)
@@ -94,6 +98,11 @@ class Patches(Layout):
                     keywords |= {"min_pixels": least, "max_pixels": most}
                 return Plan(keywords, sum(patches) // self._images.merge_size**2)
             most = most * 9 // 10
+
+    def cheaper(self, room: int) -> dict[str, Any]:
+        """Half of the room stays for the answer."""
+        token_area = (self._images.patch_size * self._images.merge_size) ** 2
+        return {"max_pixels": room // 2 * token_area} if room > 1 else {}
 
     def _scaled_area(self, size: Size, least: int, most: int) -> int:
         resize = sys.modules[type(self._images).__module__].smart_resize

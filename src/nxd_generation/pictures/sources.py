@@ -1,6 +1,7 @@
 """From where a message says that a picture is, to its bytes."""
 
 import base64
+import errno
 import os
 import re
 from pathlib import Path
@@ -36,6 +37,8 @@ def read_file(path: str | os.PathLike[str]) -> bytes:
         with Path(path).expanduser().open("rb") as file:
             data = file.read(MAX_BYTES + 1)
     except (OSError, RuntimeError, ValueError) as error:
+        if getattr(error, "errno", None) == errno.ENAMETOOLONG:
+            raise PictureError(f"is too long for a path. If it is base64, write it as {_DATA_FORM}.") from None
         raise PictureError(f"cannot be read ({getattr(error, 'strerror', None) or 'it is no valid path'}).") from None
     check_bytes(len(data))
     return data

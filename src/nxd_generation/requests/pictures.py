@@ -1,6 +1,7 @@
 """From messages with pictures to a prompt. All that can be refused is, before the pictures are decoded."""
 
 import contextlib
+import json
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -64,15 +65,17 @@ class PicturePrompts:
 
         album = _open(parts, options)
         plan = layout.plan(album.sizes, options.mm_processor_kwargs or {}, self._capabilities.max_image_patches)
-        least = len(unfilled) - len(parts) + plan.num_tokens
+        of_text = len(unfilled) - len(parts)
+        least = of_text + plan.num_tokens
         if keep:
             _check_cut(least - keep, spare)
         # /tokenize counts a longer text than fits, which costs little. More pictures than fit would take gigabytes.
         if plan.num_tokens > self._capabilities.longest_prompt or (least > max_tokens and not keep):
-            cheaper = f", or set `mm_processor_kwargs` to {layout.cheaper}" if layout.cheaper else ""
+            settings = layout.cheaper((self._capabilities.longest_prompt - of_text) // len(parts))
+            cheaper = f", or set `mm_processor_kwargs` to {json.dumps(settings)}" if settings else ""
             raise PromptTooLong(
                 f"The prompt has {least} tokens or more, of which its pictures take {plan.num_tokens}, and this model "
-                f"takes at most {self._capabilities.longest_prompt}. Send fewer pictures{cheaper}."
+                f"takes at most {self._capabilities.longest_prompt}. Send fewer pictures or less text{cheaper}."
             )
 
         inputs = processor(

@@ -21,6 +21,7 @@ LARGE_BODY_BYTES = 32 * 1024
 # kind are prepared at once, and other requests do not wait behind them.
 MAX_COSTLY_AT_ONCE = 2
 MAX_HELD_PICTURE_BYTES = 2**31  # as floats, a picture takes up to 50 MB for as long as its request is open
+BODY_COPIES = 2  # an open request holds its body as it came, and parsed
 
 
 class Admission:
@@ -30,6 +31,7 @@ class Admission:
         self.worker = worker
         self._jobs: dict[Job, int] = {}  # with the bytes of their pictures
         self._num_preparing = 0
+        self._bytes_preparing = 0  # of bodies with pictures
         self._large_bodies = asyncio.Semaphore(MAX_COSTLY_AT_ONCE)
         self._grammars = asyncio.Semaphore(MAX_COSTLY_AT_ONCE)
         self._pictures = asyncio.Semaphore(MAX_COSTLY_AT_ONCE)
@@ -52,23 +54,32 @@ class Admission:
             with self.preparing(sequences):
                 if has_pictures:
                     await turn.aclose()  # or long texts would wait for a slow host
-                    await turn.enter_async_context(self.turn_for_pictures())
+                    await turn.enter_async_context(self.turn_for_pictures(data))
                 async with _turn(self._grammars, body.options.may_need_grammar):
                     prepared = await run_in_threadpool(self.worker.preparer.prepare, body)
         job = Job(prepared.requests, bool(body.stream), record.arrived)
-        return body, prepared, self._submit(job, record, prepared.picture_bytes)
+        picture_bytes = prepared.picture_bytes + BODY_COPIES * len(data) if has_pictures else 0
+        return body, prepared, self._submit(job, record, picture_bytes)
 
     def turn_for(self, data: bytes) -> contextlib.AbstractAsyncContextManager[None]:
         """Within which a body is parsed and prepared."""
         return _turn(self._large_bodies, len(data) > LARGE_BODY_BYTES)
 
     @contextlib.asynccontextmanager
-    async def turn_for_pictures(self) -> AsyncIterator[None]:
+    async def turn_for_pictures(self, data: bytes) -> AsyncIterator[None]:
         """Within which they are fetched and decoded. It raises if too many are held already."""
-        async with self._pictures:
-            if sum(self._jobs.values()) >= MAX_HELD_PICTURE_BYTES:
-                raise ApiError(429, "The queue is full of pictures. Try again shortly.", code="queue_full")
-            yield
+        self._check_room_for_pictures(self._bytes_preparing)
+        self._bytes_preparing += BODY_COPIES * len(data)
+        try:
+            async with self._pictures:
+                self._check_room_for_pictures()  # those before it have been decoded since
+                yield
+        finally:
+            self._bytes_preparing -= BODY_COPIES * len(data)
+
+    def _check_room_for_pictures(self, further_bytes: int = 0) -> None:
+        if sum(self._jobs.values()) + further_bytes >= MAX_HELD_PICTURE_BYTES:
+            raise ApiError(429, "The queue is full of pictures. Try again shortly.", code="queue_full")
 
     @contextlib.contextmanager
     def preparing(self, sequences: int) -> Iterator[None]:

@@ -1,7 +1,6 @@
 """vLLM's /tokenize and /detokenize"""
 
-from abc import abstractmethod
-from contextlib import AbstractAsyncContextManager
+import contextlib
 from typing import Annotated, Any
 
 from fastapi.concurrency import run_in_threadpool
@@ -13,7 +12,9 @@ from starlette.types import Send
 from ..api.bodies import StrictModel, is_list_of, validate
 from ..api.errors import refusing
 from ..api.fields import BodyOptions
+from ..requests.options import Options
 from ..requests.prompts import check_token_ids
+from ..text.chat.content import pictures_in
 from ..text.chat.messages import read_messages
 from .exchange import JsonExchange
 from .json_body import read_json
@@ -39,29 +40,22 @@ class DetokenizeBody(StrictModel, extra="forbid"):
     tokens: Annotated[list[int], PlainValidator(_read_tokens)]
 
 
-class _TokenizerExchange(JsonExchange):
-    async def _answer(self, data: bytes, request: Request, send: Send) -> None:
-        self._worker.check_ready()
-        async with self._turn_for(data):
-            response = await run_in_threadpool(lambda: JSONResponse(self._convert(read_json(data))))
-        await response(request.scope, request.receive, send)
-
-    def _turn_for(self, data: bytes) -> AbstractAsyncContextManager[None]:
-        """A small body can hold a large picture."""
-        if self._may_have_pictures and self._worker.preparer.capabilities.max_images:
-            return self._admission.turn_for_pictures()
-        return self._admission.turn_for(data)
-
-    @abstractmethod
-    def _convert(self, fields: dict[str, Any]) -> dict[str, Any]: ...
-
-
-class TokenizeExchange(_TokenizerExchange):
+class TokenizeExchange(JsonExchange):
     _may_have_pictures = True
 
-    def _convert(self, fields: dict[str, Any]) -> dict[str, Any]:
-        text_requests = self._worker.preparer.text_requests
-        capacity = self._worker.preparer.capabilities.capacity
+    async def _answer(self, data: bytes, request: Request, send: Send) -> None:
+        self._worker.check_ready()
+        async with contextlib.AsyncExitStack() as turn:
+            await turn.enter_async_context(self._admission.turn_for(data))
+            body, prompt, options = await run_in_threadpool(self._read, data)
+            if pictures_in(prompt):
+                await turn.aclose()
+                await turn.enter_async_context(self._admission.turn_for_pictures(data))
+            response = await run_in_threadpool(self._tokenize, body, prompt, options)
+        await response(request.scope, request.receive, send)
+
+    def _read(self, data: bytes) -> tuple[TokenizeBody, Any, Options]:
+        fields = read_json(data)
         given = BodyOptions()
         with refusing("messages" if "messages" in fields else "prompt"):
             given.take_from(fields)
@@ -69,14 +63,25 @@ class TokenizeExchange(_TokenizerExchange):
             self._worker.adapter_for(body.model)
             if (body.prompt is None) == (body.messages is None):
                 raise ValueError("Give either `prompt` or `messages`.")
-            options = text_requests.options(body.prompt is None, given.values)
-            prompt = read_messages(body.messages) if body.prompt is None else body.prompt
+            options = self._worker.preparer.text_requests.options(body.prompt is None, given.values)
+            return body, read_messages(body.messages) if body.prompt is None else body.prompt, options
+
+    def _tokenize(self, body: TokenizeBody, prompt: Any, options: Options) -> JSONResponse:
+        text_requests = self._worker.preparer.text_requests
+        capacity = self._worker.preparer.capabilities.capacity
+        with refusing("messages" if body.prompt is None else "prompt"):
             tokens = text_requests.tokenize(prompt, options, max(MAX_TOKENS, capacity)).tokens
         names = text_requests.tokenizer.convert_ids_to_tokens(tokens) if body.return_token_strs else None
-        return {"count": len(tokens), "max_model_len": capacity, "tokens": tokens, "token_strs": names}
+        return JSONResponse({"count": len(tokens), "max_model_len": capacity, "tokens": tokens, "token_strs": names})
 
 
-class DetokenizeExchange(_TokenizerExchange):
+class DetokenizeExchange(JsonExchange):
+    async def _answer(self, data: bytes, request: Request, send: Send) -> None:
+        self._worker.check_ready()
+        async with self._admission.turn_for(data):
+            response = await run_in_threadpool(lambda: JSONResponse(self._convert(read_json(data))))
+        await response(request.scope, request.receive, send)
+
     def _convert(self, fields: dict[str, Any]) -> dict[str, Any]:
         body = validate(DetokenizeBody, fields)
         self._worker.adapter_for(body.model)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from ...pictures.limits import TooManyPictures
 from ...requests.options import COMMAND_NEW_TOKENS
-from ...text.chat.content import PicturePart, local_picture
+from ...text.chat.content import PicturePart, local_picture, pictures_in
 from ...text.chat.messages import Message, user_message
 from ...text.prompts import PromptTooLong
 from ..compile_flags import UNUSED_GRAPHS, add_compile_flags
@@ -117,6 +117,8 @@ def _take_turn(answerer: "Answerer", history: Messages, message: Message) -> Mes
         say("[interrupted; that turn is forgotten]")
     except ValueError as error:
         say(f"[{one_line(str(error))}]")
+    if pictures_in([message]):
+        say("[its pictures are no longer attached]")
     return history
 
 

@@ -37,7 +37,7 @@ def run(args: Namespace) -> int:
         if args.prompt is not None:
             raise ValueError("Give --prompt or --input, not both.")
         if args.image:
-            raise ValueError("--image is for one prompt. With --input, put each picture in its row's `messages`.")
+            raise ValueError("--image is for one prompt. With --input, name each row's picture under the key `image`.")
         return 1 if answer_file(args, MAX_FILE_SLOTS) else 0
     if args.output is not None:
         raise ValueError("--output needs --input. For one prompt, redirect standard output.")

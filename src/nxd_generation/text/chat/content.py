@@ -7,6 +7,7 @@ MAX_PARTS = 4096  # of one message
 
 _DETAILS = (None, "auto", "high", "original", "low")
 _LOCAL_KEYS = ("image", "path", "url", "base64")  # of a picture in transformers' form
+_SCALING_KEYS = ("min_pixels", "max_pixels", "resized_height", "resized_width")  # as Qwen's examples have them
 
 
 class PicturePart(TypedDict):
@@ -62,25 +63,34 @@ def _read_part(part: Any, path: str, types: PartTypes) -> Mapping[str, Any]:
 
 
 def _read_picture(part: dict[str, Any], path: str, is_local: bool) -> PicturePart:
-    if part["type"] == "image":
-        keys = [key for key in _LOCAL_KEYS if part.get(key) is not None]
-        if len(keys) != 1:
-            raise ValueError(f"`{path}` must have the picture under one of {', '.join(_LOCAL_KEYS)}.")
-        source = part[keys[0]]
-        if keys == ["base64"] and not str(source).startswith("data:"):
-            source = f"data:;base64,{source}"
-        return local_picture(source, path)
-
-    # A chat has the URL in an object, and the Responses API has it bare.
+    # A chat has the URL and its detail in an object, and the Responses API has them bare.
     given = part.get("image_url")
-    holder = given if isinstance(given, dict) else part | {"url": given}
-    if not isinstance(holder.get("url"), str):
-        reason = "Files are not stored here, so give" if part.get("file_id") else "Give"
-        raise ValueError(f"`{path}.image_url` has no URL. {reason} one such as `data:image/jpeg;base64,...`.")
-    if holder.get("detail") not in _DETAILS:
+    fields = part | (given if isinstance(given, dict) else {"url": given})
+    for key in (key for key in _SCALING_KEYS if fields.get(key) is not None):
+        raise ValueError(f"`{path}` has `{key}`, but all pictures are scaled alike. Set `mm_processor_kwargs`.")
+    if fields.get("detail") not in _DETAILS:
         raise ValueError(f"`{path}` must have a `detail` of auto, high, original or low.")
-    is_low = holder.get("detail") == "low"
-    return PicturePart(type="image", source=holder["url"], is_local=is_local, is_low_detail=is_low, field=path)
+    source = _local_source(part, path) if part["type"] == "image" else _url(fields, path)
+    is_low = fields.get("detail") == "low"
+    return PicturePart(type="image", source=source, is_local=is_local, is_low_detail=is_low, field=path)
+
+
+def _local_source(part: dict[str, Any], path: str) -> Any:
+    keys = [key for key in _LOCAL_KEYS if part.get(key) is not None]
+    if len(keys) != 1:
+        raise ValueError(f"`{path}` must have the picture under one of {', '.join(_LOCAL_KEYS)}.")
+    source = part[keys[0]]
+    if keys != ["base64"]:
+        return source
+    digits = source.decode("latin-1") if isinstance(source, bytes) else str(source)
+    return digits if digits.startswith("data:") else f"data:;base64,{digits}"
+
+
+def _url(fields: dict[str, Any], path: str) -> str:
+    if not isinstance(url := fields.get("url"), str):
+        reason = "Files are not stored here, so give" if fields.get("file_id") else "Give"
+        raise ValueError(f"`{path}.image_url` has no URL. {reason} one such as `data:image/jpeg;base64,...`.")
+    return url
 
 
 def pictures_in(prompt: Any) -> list[PicturePart]:

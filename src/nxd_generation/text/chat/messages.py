@@ -47,6 +47,8 @@ def _read_message(message: Any, path: str, is_local: bool) -> Message:
     for key, cure in _UNSUPPORTED_KEYS.items():
         if message.get(key) and not is_local:
             raise ValueError(f"`{path}.{key}` is not supported; {cure}.")
+    if message.get("images"):  # Ollama's form
+        raise ValueError(f"`{path}.images` is not supported; put each picture in `content`, as an `image_url` part.")
 
     content = message.get("content")
     if content is None and role in ("assistant", "tool"):
