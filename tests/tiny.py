@@ -19,7 +19,7 @@ from nxd_generation.planning.plan import as_planned
 VOCAB = 301
 PAD = 0
 
-FAMILIES, build_model, randomise = testing._SETTINGS, testing.tiny_model, testing._randomise
+FAMILIES, build_model, randomise = testing.DECODERS, testing.tiny_model, testing._randomise
 
 
 def each_family(names=FAMILIES):

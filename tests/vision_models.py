@@ -10,7 +10,7 @@ from nxd_generation import NeuronModelForImageTextToText, testing
 from tests import tiny
 from tests.tiny import PAD, VOCAB, neuron_config, pad
 
-FAMILIES = testing._WITH_TOWER
+FAMILIES = testing.WITH_TOWER
 IMAGE, START, END = VOCAB - 1, VOCAB - 2, VOCAB - 3
 TILE = (3, 18, 18)  # which makes 9 tokens
 QWEN_GRIDS = [(6, 10), (4, 2), (10, 6)]  # in patches: none fills its bucket, and two have windows that an edge cuts

@@ -153,12 +153,13 @@ def _with_rope_scaling(values: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-def as_published(model_type: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def as_published(config: PretrainedConfig, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """A state dict under the names that checkpoints have. In memory, 5.x stacks the experts and renames them."""
+    model_type = config.model_type
     if model_type == "granitemoehybrid":
         for own, stored in _GRANITE_WEIGHTS.items():
             tensors = {name.replace(own, stored): tensor for name, tensor in tensors.items()}
-    if not TRANSFORMERS_5 or model_type not in EXPERT_NAMES:
+    if model_type not in EXPERT_NAMES:
         return tensors
     block, gate, up, down = EXPERT_NAMES[model_type]
     published = {}
@@ -168,10 +169,15 @@ def as_published(model_type: str, tensors: dict[str, Tensor]) -> dict[str, Tenso
             published[f"{module}.{leaf}"] = tensor
             continue
         projections = (gate, up) if leaf == "gate_up_proj" else (down,)
-        for expert, matrix in enumerate(tensor):
+        for expert, matrix in enumerate(experts_by_output(tensor, leaf, config.hidden_size)):
             for projection, weight in zip(projections, matrix.chunk(len(projections)), strict=True):
                 published[f"{module}.{expert}.{projection}.weight"] = weight
     return published
+
+
+def experts_by_output(stack: Tensor, name: str, hidden_size: int) -> Tensor:
+    """A stack of experts as (experts, outputs, inputs). Qwen3-VL's lie the other way, in its files and under 4.57."""
+    return stack if stack.shape[2 if name.endswith("gate_up_proj") else 1] == hidden_size else stack.mT
 
 
 def load_tokenizer(folder: Path, settings: dict[str, Any]) -> Any:

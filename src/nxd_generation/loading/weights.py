@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PretrainedConfig
 
-from ..compat import EXPERT_NAMES
+from ..compat import EXPERT_NAMES, experts_by_output
 from ..config import dtype_name, read_json
 from ..messages import logger
 from ..modeling.checkpoint import INDEX_FILE, INT4, INT8, SCALE, WEIGHTS_FILE, Checkpoint
@@ -106,7 +106,8 @@ class FolderCheckpoint(Checkpoint):
                 f"`{key}` in {self._files[key].path} is quantised to {dtype_name(tensor.dtype)}, but {problem}."
             )
         if expert is not None:
-            tensor = tensor[expert] if half is None else tensor[expert].chunk(2)[half]
+            tensor = experts_by_output(tensor, key, self.config.hidden_size)[expert]
+            tensor = tensor if half is None else tensor.chunk(2)[half]
         return tensor
 
     def read_expert(self, name: str, expert: int) -> Tensor:

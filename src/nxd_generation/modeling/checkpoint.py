@@ -115,7 +115,7 @@ class ModelCheckpoint(Checkpoint):
         if head is None:
             raise ValueError(f"{type(model).__name__} has no language-model head; load a class that generates.")
         self.is_tied = head.weight is model.get_input_embeddings().weight
-        state = as_published(self.config.model_type, model.state_dict())
+        state = as_published(self.config, model.state_dict())
         self._share({name: state[key] for name, key in text_model_keys(state, family_of(self.config)).items()})
 
     def _share(self, tensors: dict[str, Tensor]) -> None:
