@@ -58,14 +58,15 @@ class Checkpoint(ABC):
     def rewritten(self, folder: Path) -> None:  # noqa: B027
         """Called after this model was saved to `folder`, which may be the one that it reads."""
 
-    def save(self, folder: Path, names: list[str], dtype: torch.dtype) -> None:
+    def save(self, folder: Path, names: list[str], dtype: torch.dtype, in_float32: Collection[str] = ()) -> None:
         """Write a checkpoint that transformers can load, holding one file's tensors in memory at a time."""
         config = copy.deepcopy(self.config)
         config.dtype = dtype
         config.tie_word_embeddings = self.is_tied
         config.save_pretrained(folder)
         weight_map: dict[str, str] = {}
-        for number, tensors in enumerate(self._shards(names, dtype), 1):
+        types = {name: torch.float32 if name in in_float32 else dtype for name in names}
+        for number, tensors in enumerate(self._shards(types), 1):
             is_whole = len(tensors) == len(names)
             file = WEIGHTS_FILE if is_whole else f"model-{number:05}.safetensors"
             save_file(tensors, folder / file, metadata={"format": "pt"})
@@ -74,10 +75,10 @@ class Checkpoint(ABC):
         if WEIGHTS_FILE not in weight_map.values():
             (folder / INDEX_FILE).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}, indent=2))
 
-    def _shards(self, names: list[str], dtype: torch.dtype) -> Iterator[dict[str, Tensor]]:
+    def _shards(self, types: dict[str, torch.dtype]) -> Iterator[dict[str, Tensor]]:
         tensors: dict[str, Tensor] = {}
         size = 0
-        for name in names:
+        for name, dtype in types.items():
             if size >= SHARD_BYTES:
                 yield tensors
                 tensors = {}

@@ -61,6 +61,7 @@ class Source:
     numbered: int | None = None  # how many tensors it stacks, whose numbers fill the {} in `name`
     rows: tuple[int, ...] | None = None  # those to take, in this order, before transposing
     unquantized_shape: tuple[int, ...] | None = None  # that of the matrix that it is made from, if it differs
+    is_float32: bool = False  # whatever the model's type is
 
     def of_expert(self, index: int) -> "Source":
         """One expert's share of a source that has them all."""
@@ -71,7 +72,8 @@ class Source:
     def stored(self) -> list["Source"]:
         """The tensors that it takes from the checkpoint, whole."""
         names = [self.name] if self.numbered is None else map(self.name.format, range(self.numbered))
-        return [Source(name, self.shape, unquantized_shape=self.unquantized_shape) for name in names]
+        whole = Source(self.name, self.shape, unquantized_shape=self.unquantized_shape, is_float32=self.is_float32)
+        return [replace(whole, name=name) for name in names]
 
     def outline(self, checkpoint: Checkpoint) -> Tensor:
         """The checkpoint's outline of the stored tensor. It raises as `read` would."""
