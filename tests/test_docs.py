@@ -18,8 +18,9 @@ from nxd_generation.cli.commands.serve import make_worker
 from nxd_generation.cli.main import main
 from nxd_generation.engine.engine import Engine
 from nxd_generation.modeling.families import ENCODER_DECODERS, FAMILIES, MULTIMODAL
+from nxd_generation.modeling.vision.configs import WITH_TOWER
 from nxd_generation.requests.options import SPECS
-from tests import tiny
+from tests import tiny, vision_models
 from tests.speech.recordings import SENTENCE, speak
 
 ROOT = Path(__file__).parents[1]
@@ -55,8 +56,9 @@ def test_commands_that_need_a_chip_or_minutes_parse():
 
 def test_the_support_table_lists_the_families_that_are_tested():
     rows = re.findall(r"^\| [^|`]+ \| (`.*?) \|", (ROOT / "docs/models.md").read_text(), re.MULTILINE)
-    assert set(re.findall(r"`(\w+)`", " ".join(rows))) - {"model_type"} == {*FAMILIES, *MULTIMODAL, *ENCODER_DECODERS}
-    assert set(FAMILIES) == set(tiny.FAMILIES)
+    listed = set(re.findall(r"`(\w+)`", " ".join(rows))) - {"model_type"}
+    assert listed == {*FAMILIES, *MULTIMODAL, *WITH_TOWER, *ENCODER_DECODERS}
+    assert set(FAMILIES) == set(tiny.FAMILIES) and set(WITH_TOWER) == set(vision_models.FAMILIES)
 
 
 def test_the_manual_workflow_passes_flags_that_exist():
