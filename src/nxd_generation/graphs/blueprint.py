@@ -160,10 +160,11 @@ class Blueprint:
             if isinstance(checkpoint, Quantized):
                 sources = checkpoint.needs(sources)
                 checkpoint = checkpoint.whole
-            stored = {source.outline(checkpoint).dtype for source in sources}
+            stored = {source: source.outline(checkpoint).dtype for source in sources}
             checkpoint.check_all_used([source.name for source in sources] + decoder.idle_weights)
             dtype = self.config.torch_dtype
-            is_rounded = dtype != torch.float32 and stored != {dtype}
+            converted = [source for source in sources if stored[source] != dtype and not source.is_float32]
+            is_rounded = dtype != torch.float32 and bool(converted)
             if checkpoint.expanded:
                 logger.warning(
                     "Converting %s to %s as they load. Activations and the cache are not quantised.",
@@ -179,7 +180,8 @@ class Blueprint:
 
     def save(self, folder: Path) -> None:
         for (checkpoint, _, sources), (_, place) in zip(self._contents(), self._places(folder), strict=True):
-            checkpoint.save(place, [source.name for source in sources], self.config.torch_dtype)
+            in_float32 = {source.name for source in sources if source.is_float32}
+            checkpoint.save(place, [source.name for source in sources], self.config.torch_dtype, in_float32)
         self.config.save_pretrained(folder)
 
     def rewritten(self, folder: Path) -> None:

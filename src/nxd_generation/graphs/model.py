@@ -106,11 +106,12 @@ class StaticModel(nn.Module):
         return total
 
     def read_weights(self, checkpoints: Mapping[str, Checkpoint]) -> Iterator[tuple[nn.Module, str, Tensor]]:
-        """Each parameter that a checkpoint fills: its module, its name there, and this rank's part in `torch_dtype`."""
+        """Each parameter that a checkpoint fills: its module, its name there, and this rank's part as it is held."""
         for decoder, checkpoint in checkpoints.items():
             for module, name, source in getattr(self, decoder).sources():
                 weight = source.read(checkpoint)
-                yield module, name, weight.to(stored_type(weight, self.config.torch_dtype))
+                dtype = torch.float32 if source.is_float32 else self.config.torch_dtype
+                yield module, name, weight.to(stored_type(weight, dtype))
 
     def load_weights(self, blueprint: Blueprint) -> None:
         """Share the weights of a model in memory, where their type allows, and copy those of files.
@@ -120,7 +121,8 @@ class StaticModel(nn.Module):
         for decoder, checkpoint in blueprint.checkpoints.items():
             copy = not _is_in_memory(checkpoint)
             for module, name, weight in self.read_weights({decoder: checkpoint}):
-                setattr(module, name, frozen(weight.to(stored_type(weight, self.target.dtype), copy=copy)))
+                dtype = torch.promote_types(weight.dtype, self.target.dtype)  # float32 stays so
+                setattr(module, name, frozen(weight.to(stored_type(weight, dtype), copy=copy)))
 
     def allocate_state(self, zeros: Callable[..., Tensor] = torch.zeros) -> None:
         for state in self.slot_states():
