@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 
 from ..drafters.base import Drafter
 from ..drafters.candidates import is_generator
-from ..loading.sources import have_same_tokens, tokenizer_of
+from ..loading.tokenizer import have_same_tokens, tokenizer_of
 from ..modeling.eagle.config import NOT_ALONE, is_eagle_head
 from ..modeling.families import is_predictor
 from ..modeling.support import check_same_input

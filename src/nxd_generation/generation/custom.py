@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from ..config import NxDNeuronConfig
-from ..loading.sources import DEFAULT_SPECULATION_LENGTH
+from ..loading.defaults import DEFAULT_SPECULATION_LENGTH
 from ..loading.tokenizer import tokenizer_of
 from ..modeling.families import FAMILIES, is_predictor, text_model_config
 from ..modeling.support import max_positions

@@ -16,9 +16,10 @@ from ..config import NxDNeuronConfig
 from ..engine.engine import Engine
 from ..loading import saved, sharing
 from ..loading.configs import GENERATION_CONFIG_FILE
+from ..loading.defaults import default_config
 from ..loading.keywords import KEYWORDS, LoadOptions
 from ..loading.pooling import save_pooling
-from ..loading.sources import FolderSource, MemorySource, ModelSource, default_config
+from ..loading.sources import FolderSource, MemorySource, ModelSource
 from ..loading.tokenizer import TOKENIZER_FILES
 from ..messages import logger
 from ..modeling.families import takes_audio

@@ -14,16 +14,15 @@ import torch
 from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel
 
 from ..backends.base import Backend
-from ..config import CONFIG_FILE, DTYPES, NxDNeuronConfig, read_json
+from ..config import CONFIG_FILE, NxDNeuronConfig
 from ..graphs.blueprint import DRAFT_FOLDER, VISION_FOLDER, Blueprint
 from ..messages import check_choice, logger
 from ..modeling.checkpoint import WEIGHTS_FILE, Checkpoint, ConfigOnly, ModelCheckpoint
 from ..modeling.eagle.config import NOT_ALONE, is_eagle_head
-from ..modeling.families import is_listed, takes_audio, text_model_config
+from ..modeling.families import is_listed, text_model_config
 from ..modeling.pooling import Pooling
-from ..modeling.support import T5_LENGTH, check_architecture, check_target, max_positions
+from ..modeling.support import check_architecture
 from ..modeling.vision.configs import has_tower
-from ..planning import host
 from ..planning.plan import check_fit
 from . import unlisted
 from .adapters.base_model import BaseModel, FittedAdapter
@@ -33,9 +32,11 @@ from .adapters.folders import check_named_base, find_base
 from .adapters.in_memory import is_adapted, take_apart
 from .adapters.merged import merge, merge_tower
 from .configs import GENERATION_CONFIG_FILE, MODEL_CONFIG_FILE, read_config, read_generation_defaults
+from .defaults import DEFAULT_SPECULATION_LENGTH, default_config
 from .eagle import PICKLE_FILE, HeadCheckpoint, holds_head, read_head_config
 from .hub import ModelFolder
 from .manifest import MANIFEST_FILE
+from .optimum import is_optimum_export, read_optimum_export
 from .pooling import has_pooling, read_pooling
 from .processor import PROCESSOR_FILES
 from .processor_files import LazyProcessor
@@ -44,9 +45,6 @@ from .saved import SavedFolder, is_saved_model
 from .tokenizer import have_same_tokens, read_adapted_tokenizer, read_tokenizer, tokenizer_of
 from .tower import FolderTower, ModelTower
 from .weights import FolderCheckpoint, shard_names
-
-DEFAULT_MAX_LENGTH = 4096
-DEFAULT_SPECULATION_LENGTH = 5
 
 Source = TypeVar("Source", bound="ModelSource")
 
@@ -241,7 +239,7 @@ class FolderSource(ModelSource):
             if self._saved is not None:
                 self._open_saved_model(self._saved)
             elif (self._folder.path / CONFIG_FILE).exists():
-                self.stored = _read_optimum_export(self._folder.path)
+                self.stored = read_optimum_export(self._folder.path)
             self.whole_config = read_config(self._folder.path) if config is None else config
         self.config = self._stored_config = text_model_config(self.whole_config)
         if has_tower(self.whole_config):
@@ -394,39 +392,9 @@ class HeadSource:
         return HeadCheckpoint(folder.path, self.config, target)
 
 
-def default_config(config: PretrainedConfig, for_neuron: bool, fields: dict[str, Any]) -> NxDNeuronConfig:
-    """A config with `fields`, over the defaults that follow from the model and this host."""
-    config = text_model_config(config)
-    check_target(config, bool(fields.get("allow_unlisted_family")))
-    defaults = {
-        "sequence_length": min(max_positions(config), DEFAULT_MAX_LENGTH),
-        "torch_dtype": config.dtype if config.dtype in DTYPES.values() else torch.float32,
-        "on_device_sampling": True,
-        "target": host.local_target() if for_neuron else None,
-    }
-    if config.is_encoder_decoder:
-        defaults |= _encoder_decoder_defaults(config)
-    if fields.get("assistant_early_exit"):
-        defaults["speculation_length"] = DEFAULT_SPECULATION_LENGTH
-    chosen = NxDNeuronConfig.from_dict(defaults | fields)
-    if for_neuron and "tp_degree" not in fields:
-        return dataclasses.replace(chosen, tp_degree=host.default_degree(chosen.target))
-    return chosen
-
-
-def _encoder_decoder_defaults(config: PretrainedConfig) -> dict[str, Any]:
-    """There is a slot for each of the beams that their checkpoints and transformers' pipelines ask for."""
-    defaults: dict[str, Any] = {"batch_size": 5 if takes_audio(config) else 4}
-    if config.model_type == "t5":
-        defaults["sequence_length"] = T5_LENGTH
-        if config.dtype == torch.float16:  # in which its activations overflow
-            defaults["torch_dtype"] = torch.float32
-    return defaults
-
-
 def _not_compiled(model_id: str | os.PathLike[str], folder: Path) -> ValueError:
     cure = "Compile it with `nxd-generation export`, and load the saved folder"
-    if (folder / CONFIG_FILE).exists() and _is_optimum_export(folder):
+    if (folder / CONFIG_FILE).exists() and is_optimum_export(folder):
         return refusal(f"the graphs in {model_id} are optimum-neuron's", f"{cure}, or run it with `from_optimum`")
     return refusal(f"{model_id} is not a saved model: it has no {MANIFEST_FILE}", cure)
 
@@ -442,25 +410,3 @@ def _open_draft(draft_model: Any, hub_options: dict[str, Any]) -> ModelSource | 
         f"`draft_model` must be a name, a folder or a transformers model; got {type(draft_model).__name__}. "
         "Pass a compiled draft to generate() as `assistant_model`."
     )
-
-
-def _is_optimum_export(folder: Path) -> bool:
-    return "_serialized_key" in read_json(folder / CONFIG_FILE)
-
-
-def _read_optimum_export(folder: Path) -> NxDNeuronConfig:
-    """The shapes in a folder that optimum-neuron wrote. They name the checkpoint that has the weights."""
-    if not _is_optimum_export(folder):
-        raise FileNotFoundError(
-            f"{folder} has a {CONFIG_FILE} but no {MANIFEST_FILE}. If it is a saved model, copy or export "
-            f"it again. If it is a checkpoint, move {CONFIG_FILE} away and pass `neuron_config`."
-        )
-    stored = NxDNeuronConfig.from_pretrained(folder)
-    if stored.checkpoint_id is None:
-        raise ValueError(f"{folder / CONFIG_FILE} names no `checkpoint_id`. Run it with `from_optimum`.")
-    logger.warning(
-        "optimum-neuron compiled %s: using its shapes for %s, but not its graphs. `from_optimum` runs it as it is.",
-        folder,
-        stored.checkpoint_id,
-    )
-    return stored
