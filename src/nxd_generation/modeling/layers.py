@@ -19,8 +19,14 @@ def frozen(tensor: Tensor) -> nn.Parameter:
     return nn.Parameter(tensor, requires_grad=False)
 
 
+class Float32Placeholder(nn.Parameter):
+    """Stands for a weight whose Source `is_float32`."""
+
+
 def stored_type(weight: Tensor, dtype: torch.dtype) -> torch.dtype:
     """What `weight` becomes in a model of `dtype`. Neuron has no 64-bit integers."""
+    if isinstance(weight, Float32Placeholder):
+        return torch.float32
     if weight.is_floating_point():
         return dtype
     return torch.int32 if weight.dtype == torch.int64 else weight.dtype
@@ -28,6 +34,12 @@ def stored_type(weight: Tensor, dtype: torch.dtype) -> torch.dtype:
 
 def placeholder(*shape: int, dtype: torch.dtype = torch.float32) -> nn.Parameter:
     return frozen(torch.empty(shape, dtype=dtype, device="meta"))
+
+
+def keep_in_float32(module: Any, name: str) -> None:
+    """Never round this parameter of the module, which is not loaded yet, to the model's type."""
+    setattr(module, name, Float32Placeholder(getattr(module, name).data, requires_grad=False))
+    module.sources[name] = replace(module.sources[name], is_float32=True)
 
 
 class Matrix(nn.Module):

@@ -12,6 +12,7 @@ import transformers
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from ..graphs.blueprint import Blueprint
 from ..graphs.encode import FRAMES_PER_POSITION, EncodeGraph
 from ..loading.configs import read_config
 from ..loading.weights import FolderCheckpoint
@@ -20,6 +21,8 @@ from ..modeling.families import auto_class, family_of, takes_audio
 from ..modeling.quantization import Quantized
 from ..modeling.reference import reference_model
 from ..modeling.vision.configs import has_tower
+from ..modeling.weight_names import text_model_keys
+from ..ops import Ops
 from ..ops.int4 import GROUP
 from .internals import internals_of
 
@@ -60,9 +63,19 @@ class Reference:
                 dtype=compiled.dtype,
                 attn_implementation="eager",  # sdpa drops soft-capping
             )
+        self._restore_float32(blueprint)
         if compiled.neuron_config.compute_dtype == "bfloat16":
             for matrix in (weight for weight in self.model.parameters() if weight.ndim == 2):
                 matrix.data = _round(matrix.data, "bfloat16")
+
+    def _restore_float32(self, blueprint: Blueprint) -> None:
+        """Undo the rounding of the weights that the graphs hold in float32."""
+        checkpoint = blueprint.checkpoints["target"]
+        weights = dict(self.model.named_parameters())
+        keys = text_model_keys(weights, family_of(checkpoint.config))
+        for _, _, source in blueprint.decoders(Ops(), 0, torch.float32)["target"].sources():
+            if source.is_float32:
+                weights[keys[source.name]].data = checkpoint.read(source.name).to(torch.float32, copy=True)
 
     @contextlib.contextmanager
     def rounding(self) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """Hybrids as their publishers and transformers write them."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from transformers import AutoConfig
 
 from nxd_generation import NeuronModelForCausalLM
 from nxd_generation.modeling.reference import reference_model
+from nxd_generation.tools.reference import Reference
 from tests.modeling.recurrent.cases import HYBRIDS
 from tests.modeling.test_families import assert_same_logits
 from tests.tiny import build_model, compile_model, each_family, neuron_config, tiny_model
@@ -80,6 +82,42 @@ def test_qwen3_5_with_a_vision_tower_and_stacked_experts_runs_its_text_model(fam
     assert "not used" not in caplog.text
     ours.save_pretrained(tmp_path / "ours")
     assert_same_logits(text, NeuronModelForCausalLM.from_pretrained(tmp_path / "ours", backend="eager"))
+
+
+def save_with_float32_vectors(family, folder):
+    """As Qwen3.5 is published. Gives a float32 model of the same values, and the vectors by name."""
+    model = build_model(family).bfloat16()
+    model.save_pretrained(folder)
+    exact = tiny_model(family).state_dict()
+    vectors = {
+        name: x for name, x in exact.items() if re.search(r"(A_log|dt_bias|\.D|(attn|mamba)\.norm\.weight)$", name)
+    }
+    tensors = {name: x.clone() for name, x in load_file(folder / "model.safetensors").items()}
+    save_file(tensors | vectors, folder / "model.safetensors")
+    model = build_model(family)
+    for name, weight in model.named_parameters():
+        weight.data = weight if name in vectors else weight.bfloat16().float()
+    return model, vectors
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "granitemoehybrid"])
+def test_float32_vectors_of_a_16_bit_checkpoint_are_never_rounded(family, tmp_path, caplog):
+    model, vectors = save_with_float32_vectors(family, tmp_path / "theirs")
+    config = neuron_config(torch_dtype="bfloat16", batch_buckets=[4], prefill_buckets=[8])
+    ours = NeuronModelForCausalLM.from_pretrained(tmp_path / "theirs", config, "cpu")
+    assert_same_logits(model, ours)
+    assert "Rounding" not in caplog.text
+
+    ours.save_pretrained(tmp_path / "ours")
+    narrow = NeuronModelForCausalLM.from_pretrained(tmp_path / "ours", backend="eager")
+    backend = narrow.engine.runner.backend
+    planned = backend.meta_model.weight_bytes()
+    narrow.engine.runner.load()
+    assert backend.model.weight_bytes() == planned
+    held = {source.name: getattr(module, name) for module, name, source in backend.model.target.sources()}
+    compared = Reference(narrow, tmp_path / "ours").model.state_dict()
+    for weights in (held, compared):
+        torch.testing.assert_close({name: weights[name] for name in vectors}, vectors, atol=0, rtol=0)
 
 
 @pytest.mark.slow

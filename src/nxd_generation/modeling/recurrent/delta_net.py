@@ -8,7 +8,7 @@ from transformers.activations import ACT2FN
 from ...ops import ScanInputs, softplus, zeros
 from ..norm import rms_norm
 from ..sharding import Part, split
-from .mixer import Convolution, Mixer, Place, Scan, Slice
+from .mixer import Convolution, Mixer, Place, Scan, Vector
 
 LENGTH_EPSILON = 1e-6  # under the root, when a key or a query is scaled to length 1
 
@@ -32,9 +32,9 @@ class DeltaNet(Mixer):
 
         self.in_proj = nn.ModuleList(place.linear(*each) for each in self._projections(groups, heads, convolved))
         self.convolution = Convolution(place.child("conv1d"), convolved)
-        self.step_bias, self.log_rates = (Slice(place, name, heads) for name in ("dt_bias", "A_log"))
+        self.step_bias, self.log_rates = (Vector(place, name, heads) for name in ("dt_bias", "A_log"))
         self.scan = Scan(place, heads.size, self.key_size, self.value_size)
-        self.gain = Slice(place.child("norm"), "weight")
+        self.gain = Vector(place.child("norm"), "weight")
         self.out_proj = place.linear("out_proj", inputs=values)
 
     def _projections(self, groups: Part, heads: Part, convolved: list[Part]) -> list[tuple[str, Part]]:

@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...ops import ScanInputs, at_least, constant, softplus
-from ..layers import SplitNorm
+from ..layers import SplitNorm, keep_in_float32
 from ..sharding import Part, split
-from .mixer import Convolution, Mixer, Place, Scan, Slice
+from .mixer import Convolution, Mixer, Place, Scan, Vector
 
 
 class Mamba(Mixer):
@@ -29,9 +29,10 @@ class Mamba(Mixer):
         parts = [inner, *(part.shifted(total) for part in convolved), heads.shifted(total + original.conv_dim)]
         self.in_proj = nn.ModuleList(place.linear("in_proj", part) for part in parts)
         self.convolution = Convolution(place.child("conv1d"), convolved)
-        self.step_bias, self.log_rates, self.skips = (Slice(place, name, heads) for name in ("dt_bias", "A_log", "D"))
+        self.step_bias, self.log_rates, self.skips = (Vector(place, name, heads) for name in ("dt_bias", "A_log", "D"))
         self.scan = Scan(place, heads.size, self.key_size, original.head_dim)
         self.norm = SplitNorm(place.ops, f"{place.path}.norm", original.norm, inner, replicas=1)
+        keep_in_float32(self.norm, "weight")
         self.out_proj = place.linear("out_proj", inputs=inner)
 
     def mix(self, hidden: Tensor) -> Tensor:

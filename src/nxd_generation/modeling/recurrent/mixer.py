@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ...config import NxDNeuronConfig
 from ...ops import Ops, ScanInputs
 from ..attention import ForwardContext
-from ..layers import Linear, placeholder
+from ..layers import Linear, keep_in_float32, placeholder
 from ..sharding import Part, Source
 from .state import Snapshots
 
@@ -42,6 +42,14 @@ class Slice(nn.Module):
 
     def forward(self) -> Tensor:
         return self.values.float()
+
+
+class Vector(Slice):
+    """One that is held in float32, as 16-bit checkpoints may store it. An error in a decay grows with each token."""
+
+    def __init__(self, place: Place, name: str, part: Part | None = None) -> None:
+        super().__init__(place, name, part)
+        keep_in_float32(self, "values")
 
 
 class Mixer(nn.Module):
