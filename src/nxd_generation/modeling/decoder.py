@@ -168,7 +168,7 @@ class Decoder(nn.Module, ABC):
                     setattr(module, name, frozen(buffer))
 
     def add_lora_tables(self, kind: type[LoraTables] = LoraTables) -> None:
-        """Give them to every linear layer but the head and those of a mixture."""
+        """Give them to every linear layer but the head and a mixture's router."""
         self.lora_rows = LoraRows(self.shapes)
         routers = {module.router for module in self.model.modules() if isinstance(module, Mixture)}
         for module in list(self.model.modules()):

@@ -50,6 +50,15 @@ def test_each_form_equals_transformers(family, states, form):
     assert_close(output(mixture, x), expected(model, x))
 
 
+@pytest.mark.parametrize(
+    ("family", "field", "value"),
+    [("qwen3_moe", "shared_expert_intermediate_size", 0), ("mixtral", "norm_topk_prob", False)],
+)
+def test_another_familys_field_in_a_config_changes_nothing(family, field, value):
+    model, x = many_experts(family, **{field: value}), hidden_states(1, 3)
+    assert_close(output(load_mixture(model), x), expected(model, x))
+
+
 @each_family
 @pytest.mark.parametrize("ops", [Ops, GlooOps])
 @pytest.mark.parametrize("int8", [False, True])

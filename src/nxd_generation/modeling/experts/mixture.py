@@ -19,6 +19,10 @@ from .shared import SharedExpert
 from .stacked import StackedExperts
 from .weights import count_experts, expert_size, locate_weights
 
+# By family, since a config.json may keep the fields of a relative, which transformers then does not read.
+_WITH_SHARED_EXPERT = ("qwen3_next", "qwen3_5_moe_text")
+_MAY_NOT_NORMALISE = ("qwen3_moe", "qwen3_next")
+
 
 def find_mixture(layer: nn.Module) -> str | None:
     """The name of the layer's mixture, if it has one."""
@@ -34,7 +38,7 @@ class Mixture(nn.Module):
         self.ops = ops
         self.num_experts = count_experts(config)
         self.top_k = config.num_experts_per_tok
-        self.is_normalised = getattr(config, "norm_topk_prob", True)
+        self.is_normalised = config.model_type not in _MAY_NOT_NORMALISE or config.norm_topk_prob
         self.returns_pair = config.model_type == "gpt_oss" or not TRANSFORMERS_5
 
         weights = locate_weights(config, prefix, split(expert_size(config), ops.degree, rank))
@@ -43,7 +47,7 @@ class Mixture(nn.Module):
         self.router.takes_int4 = False  # it is small, and its errors change the experts
         layout = SeparateExperts if ops.can_branch else StackedExperts
         self.experts = layout(ops, weights.projections, _activation(config))
-        has_shared = hasattr(config, "shared_expert_intermediate_size")
+        has_shared = config.model_type in _WITH_SHARED_EXPERT
         self.shared = SharedExpert(ops, f"{prefix}mlp.shared_expert", config, rank) if has_shared else None
         self.sources: dict[str, Source] = {}
         self.output_bias = None
