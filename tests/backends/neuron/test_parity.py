@@ -113,11 +113,14 @@ def test_async_mode_gives_the_same_tokens(neuron):
         assert answers(model, PROMPTS, **options) == answers(compiled(), PROMPTS, **options)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_16_bit_arithmetic_stays_close(neuron, dtype):
-    model = compile_model(tiny_model(), "neuron", tp_degree=2, torch_dtype=dtype, **SHAPES | {"cache_buckets": None})
+@pytest.mark.parametrize(
+    ("family", "dtype"), [("llama", "bfloat16"), ("llama", "float16"), ("granitemoehybrid", "bfloat16")]
+)
+def test_16_bit_arithmetic_stays_close(neuron, family, dtype):
+    shapes = SHAPES | {"cache_buckets": None}
+    model = compile_model(tiny_model(family), "neuron", tp_degree=2, torch_dtype=dtype, **shapes)
     ours, expected = (
-        run(each, PROMPTS, max_new_tokens=1, output_logits=True).logits[0] for each in (model, compiled())
+        run(each, PROMPTS, max_new_tokens=1, output_logits=True).logits[0] for each in (model, compiled(family))
     )
     assert (ours - expected).abs().max() < 0.1 * expected.abs().max()
 
