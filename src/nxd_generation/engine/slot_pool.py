@@ -128,11 +128,19 @@ class SlotPool:
 
     def gains_by_waiting(self, request: Request, prefilling: Iterable[Request]) -> bool:
         """Whether it could start from a longer prefix once those requests' prompts are in their slots."""
-        later = max((self._num_shared(each.slot, each.tokens, request) for each in prefilling), default=0)
+        later = max((self._num_reusable_after(each, request) for each in prefilling), default=0)
         if not later:
             return False
         now = max(self.num_reusable(slot, request) for slot in range(self.capabilities.num_slots))
         return _is_worth_copying(later, now, request)
+
+    def _num_reusable_after(self, prefilling: Request, request: Request) -> int:
+        """Recurrent layers go on only from near a prompt's end, so a shared system prompt is not worth a wait."""
+        length = self._num_shared(prefilling.slot, prefilling.tokens, request)
+        is_too_early = (
+            self.capabilities.is_recurrent and length < len(prefilling.tokens) - self.capabilities.save_margin
+        )
+        return 0 if is_too_early else length
 
     def deal_by_prefix(self, requests: list[Request]) -> None:
         """Swap the slots of requests that have not started, so that none overwrites the prefix of another."""

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..config import NxDNeuronConfig
 from ..modeling.families import recurrent_layers, sliding_windows, takes_audio
+from ..modeling.recurrent.state import save_margin
 from ..modeling.support import encoder_length
 from ..modeling.vision.images import ImageFormat
 from ..modeling.vision.towers import DEFAULT_MAX_IMAGES, max_patches
@@ -30,13 +31,18 @@ class Capabilities:
     returns_hidden_states: bool = False
     returns_attentions: bool = False
     windows: tuple[int, ...] = ()  # with `returns_attentions`, each layer's sliding window, or 0
-    is_recurrent: bool = False  # a slot can take back no more than a round of `speculation_length` tokens
+    save_margin: int = 0  # with recurrent layers, how far before a prompt's end a slot saves their state
     max_encoder_length: int = 0  # 0 without an encoder
     takes_audio: bool = False
     image_format: ImageFormat | None = None  # None without a vision tower
     max_images: int = 0  # pictures in a prompt
     max_image_patches: int = 0  # 0 where images come as tiles of one size
     max_loras: int = 0  # how many different adapters can run at once
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether a slot can take back no more than a round of `speculation_length` tokens."""
+        return self.save_margin > 0
 
     @classmethod
     def of_graphs(cls, config: NxDNeuronConfig, model_config: Any, vision_config: Any = None) -> "Capabilities":
@@ -62,7 +68,7 @@ class Capabilities:
             returns_hidden_states=config.output_hidden_states,
             returns_attentions=config.output_attentions,
             windows=sliding_windows(model_config) if config.output_attentions else (),
-            is_recurrent=bool(recurrent_layers(model_config)),
+            save_margin=save_margin(config) if recurrent_layers(model_config) else 0,
             max_encoder_length=encoder_length(model_config, config),
             takes_audio=takes_audio(model_config),
             image_format=image_format,

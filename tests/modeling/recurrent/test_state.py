@@ -152,6 +152,16 @@ def test_samples_of_one_prompt_share_its_prefill_even_if_they_wait_for_a_slot(fo
         torch.testing.assert_close(logprobs, expected, atol=2e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize(("num_shared", "waits"), [(23, False), (24, True)])
+def test_a_prompt_waits_only_for_a_state_that_it_can_go_on_from(num_shared, waits):
+    engine, (first, other) = shared(FAMILY, "eager").engine, make_prompts(32, 9, seed=5)
+    requests = [request(prompt, 1, prefix_reuse=True) for prompt in (first, first[:num_shared] + other)]
+    with engine.session():
+        engine.forget_slots()
+        first_step, *_ = engine.run(requests)
+    assert (len(first_step), requests[1].num_reused) == ((1, 24) if waits else (2, 0))
+
+
 def test_beams_and_guidance_equal_transformers():
     source, model, prompts = tiny_model(FAMILY), shared(FAMILY, "cpu"), PROMPTS[2:]
     uncached = {"max_new_tokens": 6, "use_cache": False}
