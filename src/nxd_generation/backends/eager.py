@@ -58,8 +58,9 @@ class EagerBackend(HostBackend):
         return all_gather(output) if is_sharded and self.num_ranks > 1 else output.clone()
 
     def clear_state(self) -> None:
-        for buffer in self.model.buffers():
-            buffer.zero_()
+        with torch.inference_mode():  # in which a call may have replaced them
+            for buffer in self.model.buffers():
+                buffer.zero_()
 
     def write_adapter(self, entry: int, adapter: Adapter) -> None:
         with torch.inference_mode():

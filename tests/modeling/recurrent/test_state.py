@@ -172,11 +172,12 @@ def test_beams_and_guidance_equal_transformers():
 
 
 @pytest.mark.parametrize("fields", [{}, {"async_mode": True}], ids=str)
-@pytest.mark.parametrize("call", [0, 2])
-def test_a_step_that_fails_after_it_ran_is_taken_again(monkeypatch, fields, call):
-    """The first is a prefill, whose whole chunk the state cannot take back."""
+@pytest.mark.parametrize(("where", "call"), [("host", 0), ("host", 2), ("device", 3)])
+def test_a_step_that_fails_is_taken_again(monkeypatch, fields, where, call):
+    """The host fails after the graph has run. The first is a prefill, whose whole chunk the state cannot take back."""
     engine, prompts = shared(FAMILY, "chip", **fields).engine, make_prompts(30)
-    fail_on_call(monkeypatch, engine.runner, "_read", {call})
+    owner, name = (engine.runner, "_read") if where == "host" else (engine.runner.backend, "run")
+    fail_on_call(monkeypatch, owner, name, {call})
     with engine.session(prefill_budget=16):
         assert_greedy(tiny_model(FAMILY), prompts, serve(engine, [request(prompts[0], 8)]))
 
