@@ -194,6 +194,8 @@ def text_model_config(config: PretrainedConfig) -> PretrainedConfig:
     if text.model_type == "mistral":
         # Mistral's code ignores them, but saved with them it would load as a Ministral, which does not.
         vars(text).pop("layer_types", None)
+    if text.model_type == "lfm2":  # saved, this other name would outrank `tie_word_embeddings`
+        vars(text).pop("tie_embedding", None)
     if text.model_type == "t5":  # so that it no longer follows from whether the head is tied
         text.scale_decoder_outputs = scales_decoder_outputs(text)
     return text

@@ -57,6 +57,13 @@ def test_lfm2_under_the_names_of_its_published_config(tmp_path):
     assert_same_logits(tiny_model("lfm2"), load(tmp_path))
 
 
+def test_lfm2_with_a_head_of_its_own_is_saved_untied(tmp_path):
+    build_model("lfm2", tie_word_embeddings=False).save_pretrained(tmp_path / "theirs")
+    rewrite_config(tmp_path / "theirs", tie_embedding=True)
+    load(tmp_path / "theirs").save_pretrained(tmp_path / "ours")
+    assert not AutoConfig.from_pretrained(tmp_path / "ours").tie_word_embeddings
+
+
 def test_qwen3_next_leaves_its_draft_layer_out_without_a_warning(tmp_path, caplog):
     tiny_model("qwen3_next").save_pretrained(tmp_path)
     tensors = {name: x.clone() for name, x in load_file(tmp_path / "model.safetensors").items()}
