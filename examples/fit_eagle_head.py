@@ -1,4 +1,4 @@
-"""Fits a small EAGLE-3 head (Li et al. 2025) to a Llama-like chat model, on text that the model writes itself.
+"""Fits a small EAGLE-3 head (Li et al. 2025) to a chat model of the Llama family, on text that it writes.
 
     python examples/fit_eagle_head.py HuggingFaceTB/SmolLM2-135M-Instruct head
     nxd-generation bench HuggingFaceTB/SmolLM2-135M-Instruct --draft_model head
@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.llama import modeling_llama as llama
 
 from nxd_generation import NeuronModelForCausalLM
@@ -153,6 +153,8 @@ def main():
     parser.add_argument("--chats", type=int, default=len(FORMS) * len(TOPICS))
     parser.add_argument("--epochs", type=int, default=5)
     args = parser.parse_args()
+    if AutoConfig.from_pretrained(args.model).model_type != "llama":
+        parser.error("the head is built from the model's own config, whose `model_type` must be llama")
     random.seed(0)
     torch.manual_seed(0)
 

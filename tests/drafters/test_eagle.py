@@ -33,6 +33,7 @@ from tests.tiny import (
 )
 
 OUTSIDE = Path(__file__).parent / "eagle_heads"  # from scripts/eagle_fixtures.py
+EXAMPLE = str(Path(__file__).parents[2] / "examples/fit_eagle_head.py")
 PROMPTS = make_prompts(7, 1, 37)  # the last takes three chunks
 NEW = 14
 CALL = {"max_new_tokens": NEW, **NO_GATE}
@@ -156,8 +157,13 @@ def test_a_prompt_with_images_fills_its_cache(tmp_path, seen, family):
 
 @pytest.mark.parametrize(
     "fields",
-    [{"size": 32}, {"draft_vocab": VOCAB}, {"layer_types": ["sliding_attention"], "sliding_window": 5}],
-    ids=["narrower", "whole vocabulary", "window"],
+    [
+        {"size": 32},
+        {"draft_vocab": VOCAB},
+        {"layer_types": ["sliding_attention"], "sliding_window": 5},
+        {"use_sliding_window": True, "sliding_window": 5},
+    ],
+    ids=["narrower", "whole vocabulary", "window", "window by flag"],
 )
 def test_heads_of_other_shapes(tmp_path, seen, fields):
     head = random_head(tiny_model(), **fields)
@@ -193,9 +199,17 @@ def test_a_transformers_cache_is_refused():
         run(shared_model("cpu"), PROMPTS[:1], past_key_values=cache)
 
 
+def test_the_example_refuses_another_family_before_it_starts(tmp_path, monkeypatch, capsys):
+    (tmp_path / "config.json").write_text('{"model_type": "qwen3"}')
+    monkeypatch.setattr("sys.argv", ["fit", str(tmp_path), str(tmp_path / "head")])
+    with pytest.raises(SystemExit):
+        runpy.run_path(EXAMPLE, run_name="__main__")
+    assert "`model_type` must be llama" in capsys.readouterr().err
+
+
 @pytest.mark.slow
 def test_the_example_fits_the_head_that_then_drafts(tmp_path, seen):
-    example = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "examples/fit_eagle_head.py")))
+    example = SimpleNamespace(**runpy.run_path(EXAMPLE))
     target, kept = build_model(num_hidden_layers=7), torch.arange(1, VOCAB)
     rows, chats = target.lm_head.weight[kept], [(torch.tensor(each), 4) for each in make_prompts(9, 12)]
     head = example.fit(target, chats, [example.read_states(target, tokens) for tokens, _ in chats], rows, epochs=3)

@@ -7,16 +7,37 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from nxd_generation import NeuronModelForCausalLM
+from nxd_generation.loading.eagle import read_head_config
 from nxd_generation.loading.sources import MemorySource
 from nxd_generation.planning.footprint import Footprint
+from tests.drafters.cases import record_drafts
 from tests.drafts import NO_GATE, SHAPES, counts, fuse
-from tests.eagle import DRAFT_VOCAB, HEAD_DIM, predictable_folder, predictable_pair, random_head
+from tests.eagle import (
+    DRAFT_VOCAB,
+    HEAD_DIM,
+    THETA,
+    assert_drafts_match,
+    predictable_folder,
+    predictable_pair,
+    random_head,
+)
 from tests.loading.folders import load
 from tests.servers import in_thread
-from tests.tiny import VOCAB, compile_model, make_prompts, neuron_config, reference, run, tiny_model, tiny_tokenizer
+from tests.tiny import (
+    VOCAB,
+    build_model,
+    compile_model,
+    make_prompts,
+    neuron_config,
+    reference,
+    run,
+    tiny_model,
+    tiny_tokenizer,
+)
 
 PROMPTS = make_prompts(7, 19)
 TARGET, HEAD = predictable_pair()
+LAYERS = "eagle_aux_hidden_state_layer_ids"
 SPECULATORS = {"speculators_model_type": "eagle3", "transformer_layer_config": HEAD.config}
 
 
@@ -55,10 +76,45 @@ def test_no_code_in_a_pickle_runs(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_the_layers_may_be_named_in_eagle_config(tmp_path, expected):
-    config = dict(HEAD.config)
-    config["eagle_config"] = {"eagle_aux_hidden_state_layer_ids": config.pop("eagle_aux_hidden_state_layer_ids")}
-    assert drafted(fuse(TARGET, HEAD._replace(config=config).save(tmp_path))) == expected
+@pytest.mark.parametrize(
+    ("outer", "nested", "inputs"),
+    [(None, [1, 17, 32], [2, 18, 33]), (None, [24, 30, 36], [24, 30, 36]), ([1, 3, 6], [1, 17, 32], [1, 3, 6])],
+)
+def test_layers_in_eagle_config_that_start_at_1_are_outputs(tmp_path, outer, nested, inputs):
+    (tmp_path / "config.json").write_text(json.dumps(HEAD.config | {LAYERS: outer, "eagle_config": {LAYERS: nested}}))
+    read_head_config(tmp_path).save_pretrained(tmp_path / "saved")
+    assert [getattr(read_head_config(each), LAYERS) for each in (tmp_path, tmp_path / "saved")] == [inputs] * 2
+
+
+@pytest.mark.any_stack
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_head_without_an_output_layer_scores_with_the_targets(tmp_path, monkeypatch, is_tied):
+    target = build_model(num_hidden_layers=3, tie_word_embeddings=is_tied)
+    head = random_head(target, draft_vocab=VOCAB, layers=(2, 3))
+    fields = {"draft_vocab_size": None, LAYERS: None, "eagle_config": {LAYERS: [1, 2]}}
+    published = head.changed(dict.fromkeys(["lm_head.weight", "d2t", "t2d"]), **fields).save(tmp_path / "head")
+    target.save_pretrained(tmp_path / "target")
+    model = NeuronModelForCausalLM.from_pretrained(
+        tmp_path / "target", neuron_config(**SHAPES), "eager", draft_model=published
+    )
+    model.save_pretrained(tmp_path / "saved")
+    seen = record_drafts(monkeypatch)
+    for each in (model, load(tmp_path / "saved")):
+        run(each, PROMPTS[:1], max_new_tokens=5, **NO_GATE)
+    assert_drafts_match(target, head.changed({"lm_head.weight": target.lm_head.weight}), seen)
+
+
+@pytest.mark.any_stack
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}},
+        {"rope_parameters": {"rope_type": "default", "rope_theta": THETA, "mrope_interleaved": True}},
+        {"pad_token_id": VOCAB + 1, "quantization_config": None, "sliding_window": 2, "use_sliding_window": False},
+    ],
+)
+def test_fields_that_mean_nothing_for_its_drafts_are_passed_over(tmp_path, expected, fields):
+    assert drafted(fuse(TARGET, HEAD.changed(**fields).save(tmp_path))) == expected
 
 
 @pytest.mark.parametrize(
@@ -89,6 +145,7 @@ def test_it_is_saved_with_the_model_without_a_second_copy_of_the_table(tmp_path,
         ({"draft_vocab_size": 400}, "larger than `vocab_size`"),
         ({"num_hidden_layers": 2}, "`num_hidden_layers` other than 1"),
         ({"eagle_config": {"use_aux_hidden_state": False}}, "`use_aux_hidden_state` off"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "`layer_types` for several layers"),
         ({"partial_rotary_factor": 0.25}, "`partial_rotary_factor`"),
         ({"rope_parameters": {"sliding_attention": {}}}, "`rope_parameters` by type of layer"),
         ({"quantization_config": {"quant_method": "fp8"}}, "`quantization_config`"),
@@ -106,6 +163,7 @@ def test_a_config_that_does_not_fit_is_refused_before_any_weight_is_read(tmp_pat
     ("weights", "message"),
     [
         ({"d2t": None}, "has no weight `d2t`"),
+        ({"lm_head.weight": None}, "has no weight `lm_head.weight`"),
         ({"d2t": HEAD.weights["t2d"].nonzero()[:, 0]}, "the target's id less the head's"),
         ({"t2d": HEAD.weights["t2d"].roll(1)}, "those that `t2d` marks"),
         ({"fc.weight": torch.zeros(48, 96)}, r"`model.fc.weight` has shape \(48, 96\)"),

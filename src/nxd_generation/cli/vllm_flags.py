@@ -9,6 +9,7 @@ from .generation_flags import json_or_file
 
 _DTYPES = {"auto": None, "half": "float16", "float": "float32"}
 _UNITS = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+_MODEL_METHODS = (None, "draft_model", "eagle3")  # the model's own config says which it is
 _SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens")
 
 
@@ -49,12 +50,7 @@ FLAGS = (
     Flag("enable_lora", "make room for adapters, as --lora_modules and --lora_folder do", action=YES_OR_NO),
     Flag("generation_config", "vllm samples, and sets the checkpoint's defaults aside", choices=("auto", "vllm")),
     Flag("override_generation_config", "defaults for sampling and max_new_tokens", type=json_or_file, metavar="JSON"),
-    Flag(
-        "speculative_config",
-        "a draft `model`, or the `method` ngram or eagle3",
-        type=json_or_file,
-        metavar="JSON",
-    ),
+    Flag("speculative_config", "a draft `model` or head, or the `method` ngram", type=json_or_file, metavar="JSON"),
 )
 
 _FIXED_MEMORY = "memory is fixed by --max_num_seqs and --max_model_len, and `nxd-generation plan` says what fits"
@@ -128,11 +124,7 @@ def _draft_flags(config: Any) -> dict[str, Any]:
     match config:
         case {"method": "ngram", "num_speculative_tokens": int(count)}:
             return {"prompt_lookup_num_tokens": count, "max_matching_ngram_size": config.get("prompt_lookup_max")}
-        case {"model": str(model), "num_speculative_tokens": int(count)} if config.get("method") in (
-            None,
-            "draft_model",
-            "eagle3",
-        ):
+        case {"model": str(model), "num_speculative_tokens": int(count)} if config.get("method") in _MODEL_METHODS:
             return {"draft_model": model, "speculation_length": count + 1}
     raise ValueError(
         "--speculative_config needs `num_speculative_tokens`, and a draft `model` or the `method` ngram. "

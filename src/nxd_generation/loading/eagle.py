@@ -24,6 +24,8 @@ PICKLE_FILE = "pytorch_model.bin"
 
 _ARCHITECTURES = {"llama": "LlamaForCausalLMEagle3", "qwen3": "Eagle3Qwen3ForCausalLM"}  # by the kind of layer
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
+_ROPE = ("rope_scaling", "rope_parameters")
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _EMBEDDING = f"{Family.embedding}.weight"
 # t2d says again what d2t does, and the others are the target's, for training.
 _NOT_NEEDED = ("model.d2t", "model.t2d", "model.verifier_norm.weight", "model.verifier_lm_head.weight")
@@ -40,7 +42,10 @@ def read_head_config(folder: Path) -> PretrainedConfig:
     values = DEFAULTS | {name: value for name, value in values.items() if value is not None or name not in DEFAULTS}
     _check_supported(values, path)
     values |= {"architectures": [_ARCHITECTURES[values["model_type"]]], "tie_word_embeddings": False}
+    values |= {name: _for_text(values[name]) for name in _ROPE if isinstance(values.get(name), dict)}
+    values |= dict.fromkeys(_TOKEN_IDS)  # they go unread, and some heads have another model's
     values.pop("auto_map", None)
+    values.pop("quantization_config", None)  # it is null, which transformers 4.57 cannot read
     config = make_config(values, path)
     config.draft_vocab_size = config.draft_vocab_size or config.vocab_size
     config.target_hidden_size = config.target_hidden_size or config.hidden_size
@@ -56,8 +61,9 @@ def _flatten(values: dict[str, Any], path: Path) -> dict[str, Any]:
     if method is None:
         # Heads may keep their target's `model_type`, and are Llama layers all the same.
         is_qwen3 = values.get("architectures") == [_ARCHITECTURES["qwen3"]]
-        nested = values.get("eagle_config")
-        return (nested if isinstance(nested, dict) else {}) | values | {"model_type": "qwen3" if is_qwen3 else "llama"}
+        nested = _eagle_config(values.get("eagle_config"))
+        own = {name: value for name, value in values.items() if value is not None or name not in nested}
+        return nested | own | {"model_type": "qwen3" if is_qwen3 else "llama"}
     if method != "eagle3":
         raise ValueError(f"{path} describes a speculator of the type `{method}`. Only `eagle3` is supported.")
     layer = values.get("transformer_layer_config")
@@ -67,15 +73,39 @@ def _flatten(values: dict[str, Any], path: Path) -> dict[str, Any]:
     return {"model_type": "qwen3", "has_embeddings": values.get("embed_requires_grad")} | layer | own
 
 
+def _eagle_config(values: Any) -> dict[str, Any]:
+    """The settings that SpecForge and NVIDIA's Model Optimizer nest.
+
+    Those two number a layer by its output, and start at 1. Other heads nest our numbering, and nothing but the first
+    number tells them apart. SGLang decides by that too.
+    """
+    if not isinstance(values, dict):
+        return {}
+    layers = values.get(_LAYER_IDS)
+    if layers and _is_valid(_LAYER_IDS, layers, None) and min(layers) == 1:
+        return values | {_LAYER_IDS: [index + 1 for index in layers]}
+    return values
+
+
+def _for_text(rope: dict[str, Any]) -> dict[str, Any]:
+    """Without the axes of Qwen's vision models, which are equal for text. A head counts an image's tokens as text."""
+    rope = {name: value for name, value in rope.items() if not name.startswith("mrope_")}
+    kind = rope.pop("type", "default")
+    kind = rope.get("rope_type", kind)
+    return rope | {"rope_type": "default" if kind == "mrope" else kind}
+
+
 def _check_supported(values: dict[str, Any], path: Path) -> None:
     for name, default in DEFAULTS.items():
         if not _is_valid(name, values[name], default):
             raise ValueError(f"`{name}` in {path} cannot be {values[name]!r:.60}. Download the head again.")
     rope = values["rope_parameters"] if isinstance(values.get("rope_parameters"), dict) else {}
     rotated = rope.get("partial_rotary_factor", values.get("partial_rotary_factor"))
+    layer_types = values.get("layer_types")
     unsupported = {
         f"a `{values['model_type']}` layer": values["model_type"] not in _ARCHITECTURES,
         "`num_hidden_layers` other than 1": values.get("num_hidden_layers") != 1,
+        "`layer_types` for several layers": isinstance(layer_types, list) and len(layer_types) > 1,
         "`use_aux_hidden_state` off": not values.get("use_aux_hidden_state", True),
         "`partial_rotary_factor`": rotated not in (None, 1),
         "`rope_parameters` by type of layer": any(isinstance(each, dict) for each in rope.values()),
@@ -110,6 +140,8 @@ class HeadCheckpoint(Checkpoint):
         if not self.config.is_settled:
             self.config.has_embeddings = self._needs_own_table(target)
             self._check_vocabulary()
+            if not self.holds(HEAD):
+                self._borrow_output_layer(target)
             self.config.is_settled = True
 
     def _list_tensors(self) -> None:
@@ -136,6 +168,19 @@ class HeadCheckpoint(Checkpoint):
         own, theirs = self.read(_EMBEDDING), target.read(name)
         blocks = zip(own.split(1024), theirs.split(1024), strict=True)
         return own.shape != theirs.shape or not all(ours.equal(block.to(ours.dtype)) for ours, block in blocks)
+
+    def _borrow_output_layer(self, target: Checkpoint) -> None:
+        """NVIDIA's heads have none, and score with the target's. It is copied, so that it can be quantised apart."""
+        config = self.config
+        if (config.draft_vocab_size, config.hidden_size) != (config.vocab_size, config.target_hidden_size):
+            return
+        name = f"{family_of(target.config).embedding}.weight" if target.is_tied else HEAD
+        if target.holds(name + INT8) or target.holds(name + INT4):
+            raise ValueError(
+                f"The EAGLE-3 head in {self.folder} needs the target's output layer, which was saved quantised. "
+                "Compile from the target's own checkpoint."
+            )
+        self._readers[HEAD] = partial(target.read, name)
 
     def _check_vocabulary(self) -> None:
         size, whole = self.config.draft_vocab_size, self.config.vocab_size

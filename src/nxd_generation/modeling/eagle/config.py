@@ -37,7 +37,8 @@ def tapped_layers(config: PretrainedConfig, target: PretrainedConfig) -> list[in
 
 def attention_window(config: PretrainedConfig) -> int:
     """Or 0, if it sees all positions."""
-    is_sliding = "sliding_attention" in (getattr(config, "layer_types", None) or ())
+    layer_types = getattr(config, "layer_types", None)
+    is_sliding = "sliding_attention" in layer_types if layer_types else getattr(config, "use_sliding_window", False)
     return (is_sliding and getattr(config, "sliding_window", 0)) or 0
 
 
