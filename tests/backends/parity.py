@@ -10,6 +10,7 @@ from nxd_generation.graphs.decode import VerifyGraph
 from nxd_generation.graphs.fused import FusedGraph
 from nxd_generation.graphs.packed import FirstPackedGraph, PackedGraph
 from nxd_generation.graphs.prefill import EmbedsPrefillGraph, FirstPrefillGraph, ScoreGraph
+from nxd_generation.graphs.table import plan_graphs
 from nxd_generation.sampling.constraints import pack_constraints
 from nxd_generation.sampling.device import ResultColumn
 from nxd_generation.sampling.params import MIN_CONFIDENCE, SamplingParams
@@ -124,3 +125,12 @@ def assert_readouts_match_eager(backend, **fields):
         return output.hidden_states, output.attentions, model.embed(prompts)
 
     torch.testing.assert_close(read(backend, **fields), read("eager"), atol=1e-3, rtol=1e-3)
+
+
+def lower_graphs(blueprint):
+    """Each graph that the `neuron` back end would compile, with its HLO."""
+    from nxd_generation.backends.xla.lowering import Lowering
+
+    lowering = Lowering(blueprint)
+    for graph in plan_graphs(blueprint):
+        yield graph, lowering.lower(graph).hlo

@@ -7,6 +7,7 @@ import pytest
 from nxd_generation.backends.xla.hlo import parse_hlo
 from nxd_generation.backends.xla.rules import apply_rules
 from tests.backends import parity
+from tests.backends.parity import lower_graphs
 from tests.distributions import continuations, fit
 from tests.drafters.cases import CASES, MULTI_TOKEN, case, compiled_case
 from tests.drafts import counts
@@ -95,8 +96,6 @@ def test_xla_runs_the_graphs(name):
 @pytest.mark.parametrize(("dtype", "degree"), [("float32", 1), ("bfloat16", 2)])
 @pytest.mark.parametrize("name", IN_GRAPH)
 def test_the_graphs_pass_check(name, dtype, degree):
-    from nxd_generation.backends.xla.lowering import lower_graphs
-
     blueprint = compiled_case(name).engine.runner.backend.blueprint
     blueprint = replace(blueprint, config=replace(blueprint.config, torch_dtype=dtype, tp_degree=degree))
     for shape, hlo in lower_graphs(blueprint):

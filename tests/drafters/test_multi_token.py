@@ -5,7 +5,7 @@ from transformers import GenerationConfig
 from nxd_generation import NeuronModelForCausalLM
 from nxd_generation.backends.xla.hlo import parse_hlo
 from nxd_generation.backends.xla.rules import apply_rules
-from tests.backends.parity import assert_graphs_match_eager
+from tests.backends.parity import assert_graphs_match_eager, lower_graphs
 from tests.drafters.cases import build_predictor, predictable_pair, record_drafts
 from tests.drafts import NO_GATE, SHAPES, counts, fuse
 from tests.tiny import compile_model, make_prompts, reference, run, tiny_model
@@ -65,8 +65,6 @@ def test_it_is_saved_with_the_model(tmp_path, monkeypatch):
 
 @pytest.mark.xla
 def test_the_clustered_head_runs_on_xla_and_passes_check():
-    from nxd_generation.backends.xla.lowering import lower_graphs
-
     target, assistant = tiny_model("gemma4_text"), build_predictor(**CLUSTERS)
     assert_graphs_match_eager(target, "xla", assistant, speculation_length=3, cache_buckets=None)
     blueprint = fuse(target, assistant).engine.runner.backend.blueprint

@@ -17,6 +17,7 @@ from ..modeling.eagle.vocabulary import COLUMNS, draft_columns
 from ..modeling.families import Family, family_of
 from ..modeling.weight_names import HEAD, describe_unused
 from .configs import MODEL_CONFIG_FILE, describes_head, make_config
+from .hub import ModelFolder
 from .tensor_file import TensorFile
 from .weights import shard_names
 
@@ -126,6 +127,21 @@ def _is_valid(name: str, value: Any, default: Any) -> bool:
     if name == _LAYER_IDS and value is not None:
         return isinstance(value, list) and all(type(index) is int and index >= 0 for index in value)
     return value is None or (type(value) is int and value > 0)
+
+
+class HeadSource:
+    """An EAGLE-3 head, on disk or on the Hub. It can only be a draft."""
+
+    def __init__(self, folder: ModelFolder) -> None:
+        self._folder = folder
+        self.config = read_head_config(folder.path)
+
+    def checkpoint(self, target: Checkpoint) -> Checkpoint:
+        folder = self._folder
+        folder.fetch([WEIGHTS_FILE], shows_progress=True)
+        if not (folder.path / WEIGHTS_FILE).is_file():
+            folder.fetch(shard_names(folder.path) or [PICKLE_FILE], shows_progress=True)
+        return HeadCheckpoint(folder.path, self.config, target)
 
 
 class HeadCheckpoint(Checkpoint):

@@ -33,7 +33,7 @@ from .adapters.in_memory import is_adapted, take_apart
 from .adapters.merged import merge, merge_tower
 from .configs import GENERATION_CONFIG_FILE, MODEL_CONFIG_FILE, read_config, read_generation_defaults
 from .defaults import DEFAULT_SPECULATION_LENGTH, default_config
-from .eagle import PICKLE_FILE, HeadCheckpoint, holds_head, read_head_config
+from .eagle import HeadSource, holds_head
 from .hub import ModelFolder
 from .manifest import MANIFEST_FILE
 from .optimum import is_optimum_export, read_optimum_export
@@ -375,21 +375,6 @@ class FolderSource(ModelSource):
             self._compiled.compile(backend)
         else:
             self._compiled.adopt(backend)
-
-
-class HeadSource:
-    """An EAGLE-3 head, on disk or on the Hub. It can only be a draft."""
-
-    def __init__(self, folder: ModelFolder) -> None:
-        self._folder = folder
-        self.config = read_head_config(folder.path)
-
-    def checkpoint(self, target: Checkpoint) -> Checkpoint:
-        folder = self._folder
-        folder.fetch([WEIGHTS_FILE], shows_progress=True)
-        if not (folder.path / WEIGHTS_FILE).is_file():
-            folder.fetch(shard_names(folder.path) or [PICKLE_FILE], shows_progress=True)
-        return HeadCheckpoint(folder.path, self.config, target)
 
 
 def _not_compiled(model_id: str | os.PathLike[str], folder: Path) -> ValueError:

@@ -128,7 +128,7 @@ def _attend(
             "Run this model with transformers."
         )
     params = AttentionParams(attention_scale(module, scaling), softcap or 0.0, s_aux)
-    return module.cached_attention(query, key, value, params).contiguous(), None
+    return module.cached_attention(query, key, value, params), None
 
 
 def _is_set(keyword: Any) -> bool:

@@ -76,6 +76,8 @@ class CausalDecoder(Decoder):
         else:
             self.caches[layer_type] = KVCache(self.ops, shapes, own_kv_heads, dim, self.cache_dtype, window)
             attention.cached_attention = CachedAttention(self.caches[layer_type], self.context, window)
+        if family.mixer:  # Granite 4's attention takes a `view` of the result
+            attention.cached_attention.register_forward_hook(lambda module, inputs, mixed: mixed.contiguous())
 
     def _shard_heads(self, attention: Any, prefix: str, dim: int) -> int:
         """Cut one layer's projections, norms and sinks down to this rank's heads. Gives how many KV heads it has."""

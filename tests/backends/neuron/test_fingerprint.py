@@ -51,6 +51,12 @@ def test_a_field_that_shapes_a_graph_changes_it(fields):
     assert identity(**fields) != baseline()
 
 
+@pytest.mark.xla
+def test_a_llama_that_users_saved_on_neurons_stack_needs_no_new_compile():
+    """Change this value only together with the graphs, and on purpose: every saved model then compiles again."""
+    assert identity(batch_size=2, tp_degree=2, speculation_length=3) == "58c28efb5b20754ddddf0903"
+
+
 def test_what_the_graphs_do_not_hold_leaves_it():
     # Rotary frequencies are weights, and so are not compiled in.
     model = build_model(seed=1, rope_theta=77.0, initializer_range=0.5, eos_token_id=3)

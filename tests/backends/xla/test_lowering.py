@@ -8,15 +8,13 @@ from nxd_generation.graphs.blueprint import Blueprint
 from nxd_generation.modeling.checkpoint import ModelCheckpoint
 from nxd_generation.tools.check import check_graphs
 from tests import encoder_decoders as seq2seq
-from tests.backends.parity import SHAPES
+from tests.backends.parity import SHAPES, lower_graphs
 from tests.tiny import each_family, neuron_config, tiny_model
 
 pytestmark = pytest.mark.xla
 
 
 def lowered(family, draft=None, **fields):
-    from nxd_generation.backends.xla.lowering import lower_graphs
-
     config = neuron_config(**SHAPES | fields)
     blueprint = Blueprint(ModelCheckpoint(tiny_model(family)), config, draft and ModelCheckpoint(tiny_model(draft)))
     return dict(lower_graphs(blueprint))

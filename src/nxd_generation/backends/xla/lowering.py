@@ -1,6 +1,6 @@
 """Lowers a graph to the HLO that Neuron's compiler would get, with no weights and no chip."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
 
@@ -11,7 +11,6 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from ...graphs.base import Graph
 from ...graphs.blueprint import Blueprint
 from ...graphs.model import StaticModel
-from ...graphs.table import plan_graphs
 from ...modeling.layers import frozen, stored_type
 from ...ops import ChipOps, constant
 from ..signature import Signature
@@ -76,13 +75,6 @@ def lower(module: nn.Module, inputs: Sequence[Tensor]) -> str:
     """The HLO of one call of a module whose tensors are on the XLA device."""
     arguments = [placeholder(tensor) for tensor in inputs]
     return lower_call(module, partial(module, *arguments)).hlo
-
-
-def lower_graphs(blueprint: Blueprint) -> Iterator[tuple[Graph, str]]:
-    """Each graph that the `neuron` back end would compile, with its HLO."""
-    lowering = Lowering(blueprint)
-    for graph in plan_graphs(blueprint):
-        yield graph, lowering.lower(graph).hlo
 
 
 class Lowering:
