@@ -17,7 +17,9 @@ from nxd_generation.cli.arguments import parse_arguments
 from nxd_generation.cli.commands.serve import make_worker
 from nxd_generation.cli.main import main
 from nxd_generation.engine.engine import Engine
+from nxd_generation.graphs.table import GRAPH_TYPES
 from nxd_generation.modeling.families import ENCODER_DECODERS, FAMILIES, MULTIMODAL
+from nxd_generation.modeling.state import SlotState
 from nxd_generation.modeling.vision.configs import WITH_TOWER
 from nxd_generation.requests.options import SPECS
 from tests import tiny, vision_models
@@ -59,6 +61,20 @@ def test_the_support_table_lists_the_families_that_are_tested():
     listed = set(re.findall(r"`(\w+)`", " ".join(rows))) - {"model_type"}
     assert listed == {*FAMILIES, *MULTIMODAL, *WITH_TOWER, *ENCODER_DECODERS}
     assert set(FAMILIES) == set(tiny.FAMILIES) and set(WITH_TOWER) == set(vision_models.FAMILIES)
+
+
+def test_the_architecture_page_names_every_package_graph_and_kind_of_state():
+    def kinds(base):
+        own = [each for each in base.__subclasses__() if each.__module__.startswith("nxd_generation")]
+        return {kind.__name__ for kind in own if not kind.__subclasses__()}.union(*map(kinds, own))
+
+    source = ROOT / "src/nxd_generation"
+    page = (ROOT / "docs/architecture.md").read_text()
+    names = {path.parent.name for path in source.glob("*/__init__.py")}
+    names |= {graph.__name__ for graph in GRAPH_TYPES} | kinds(SlotState)
+    assert [name for name in names if f"`{name}`" not in page] == []
+    files = re.findall(r"`([\w/]+\.(?:py|h|cpp))`", page)
+    assert [name for name in files if not (any(source.rglob(name)) or (ROOT / name).exists())] == []
 
 
 def test_the_manual_workflow_passes_flags_that_exist():

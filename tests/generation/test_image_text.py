@@ -120,6 +120,14 @@ def test_gemmas_images_see_both_ways_after_the_ring_has_wrapped():
         assert_same_logits(tiny_model("gemma3"), ours, prompts)
 
 
+def test_a_gemma_whose_window_is_shorter_than_an_image_takes_only_text():
+    model = build_model("gemma3", text_config={"sliding_window": 8})
+    ours = compile_model(model)
+    assert_same_logits(model, ours, mixed_prompts("gemma3")[:1])
+    with pytest.raises(ValueError, match="`sliding_window` is shorter than an image"):
+        run(ours, "gemma3", mixed_prompts("gemma3"))
+
+
 def adapted(family, targets):
     config = peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False)
     return peft.get_peft_model(build_model(family), config).eval().requires_grad_(False)

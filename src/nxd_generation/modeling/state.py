@@ -192,26 +192,35 @@ class SourceEnds(SlotState):
         self.last = self.ops.put(self.last, (first, first + 1), first.int())
 
 
-class TokenHistory(SlotState):
+class ByPosition(SlotState):
+    """One buffer (slots, length, ...) with an entry for each position, under the attribute `name`."""
+
+    def __init__(self, ops: Ops, config: NxDNeuronConfig, name: str, dtype: torch.dtype, *shape: int) -> None:
+        super().__init__(ops)
+        self._name = name
+        self._declare(name, (config.batch_size, cache_length(config.sequence_length), *shape), dtype)
+
+    @property
+    def rewind_limit(self) -> None:
+        """Nothing reads the positions after a token, whatever they hold."""
+        return None
+
+    def copy_slot(self, copy: SlotCopy) -> None:
+        setattr(self, self._name, self.ops.copy_slot(getattr(self, self._name), copy, position_dim=1))
+
+    def write(self, values: Tensor, at: Placement) -> None:
+        """values: (batch, width, ...)."""
+        held = getattr(self, self._name)
+        setattr(self, self._name, self.ops.put(held, (at.slots[:, None], at.write_positions), values.to(held.dtype)))
+
+
+class TokenHistory(ByPosition):
     """The token at every position, (slots, length), so that penalties need nothing from the host."""
 
     tokens: Tensor
 
     def __init__(self, ops: Ops, config: NxDNeuronConfig) -> None:
-        super().__init__(ops)
-        self._declare("tokens", (config.batch_size, cache_length(config.sequence_length)), torch.int32)
-
-    @property
-    def rewind_limit(self) -> None:
-        """Penalties mask the positions after a token, whatever they hold."""
-        return None
-
-    def copy_slot(self, copy: SlotCopy) -> None:
-        self.tokens = self.ops.copy_slot(self.tokens, copy, position_dim=1)
-
-    def write(self, tokens: Tensor, at: Placement) -> None:
-        """tokens: (batch, width)."""
-        self.tokens = self.ops.put(self.tokens, (at.slots[:, None], at.write_positions), tokens.int())
+        super().__init__(ops, config, "tokens", torch.int32)
 
     def update(self, tokens: Tensor, at: Placement) -> Tensor:
         """Write tokens (batch, width), and give these rows' history (batch, context)."""

@@ -37,6 +37,11 @@ def read_images(
             "This model is compiled without a vision tower, so it takes no images. Load a checkpoint that has one with "
             "NeuronModelForImageTextToText, and do not set `max_num_images` to 0."
         )
+    if image_format.outgrows_window:
+        raise ValueError(
+            "This model's `sliding_window` is shorter than an image, where releases of transformers disagree on what "
+            "its tokens see. Send it only text, or run it with transformers."
+        )
     pixels = _read_pixels(given["pixel_values"])
     if image_format.tile:
         unplaced = deque(_tiles(pixels, given.get("pixel_attention_mask"), image_format))

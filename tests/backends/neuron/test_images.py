@@ -3,7 +3,6 @@
 import pytest
 
 from nxd_generation import NeuronModelForImageTextToText
-from tests.backends.neuron.test_parity import neuron  # noqa: F401
 from tests.tiny import neuron_config, tiny_model
 from tests.vision_models import assert_same_logits, compile_model, each_family, mixed_prompts
 

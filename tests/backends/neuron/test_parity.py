@@ -26,14 +26,6 @@ from tests.tiny import (
 PROMPTS = make_prompts(1, 9, 20)
 
 
-@pytest.fixture(
-    params=[pytest.param("stand-in", marks=pytest.mark.xla), pytest.param("chip", marks=pytest.mark.neuron)]
-)
-def neuron(request):
-    if request.param == "stand-in":
-        request.getfixturevalue("machine").install_sdk().plug_in()
-
-
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_every_graph_matches_eager(neuron, family):
     assert_graphs_match_eager(tiny_model(family), "neuron")

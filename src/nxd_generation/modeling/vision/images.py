@@ -26,6 +26,7 @@ class ImageFormat:
     tile: tuple[int, ...] = ()
     window: int = 0  # if most layers attend within windows, the patches on a window's side
     is_bidirectional: bool = False  # in the text model, an image's tokens all see each other
+    outgrows_window: bool = False  # but a sliding window is shorter than they are
     num_features: int = 1  # vectors a token: its embedding, then what is added after each of the first layers
 
     @classmethod
@@ -47,7 +48,14 @@ class ImageFormat:
             steps = idefics_table_steps(config.model_type, side)
             return cls(token=token, patch_size=vision.patch_size, merge=config.scale_factor, tile=steps)
         merge = side // math.isqrt(config.mm_tokens_per_image)
-        return cls(token=token, patch_size=vision.patch_size, merge=merge, tile=(*range(side),), is_bidirectional=True)
+        return cls(
+            token=token,
+            patch_size=vision.patch_size,
+            merge=merge,
+            tile=(*range(side),),
+            is_bidirectional=True,
+            outgrows_window=config.text_config.sliding_window < config.mm_tokens_per_image,
+        )
 
     @property
     def patch_values(self) -> int:

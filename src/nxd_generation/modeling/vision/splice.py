@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig
 
 from ...config import NxDNeuronConfig
-from ...ops import Ops, Placement, SlotCopy, fill
+from ...ops import Ops, Placement, fill
 from ..decoder import Decoder
 from ..layers import Rotary
-from ..state import SlotState, cache_length
+from ..state import ByPosition
 from .configs import QWEN, rotary_sections
 from .images import ImageFormat
 
@@ -37,7 +37,7 @@ class Marks(NamedTuple):
 MARKS_WIDTH = 6
 
 
-class RotaryShifts(SlotState):
+class RotaryShifts(ByPosition):
     """By how much each position moves the rotary positions of all that follow it; (slots, length).
 
     An image takes only as many rotary positions as its longer side has tokens. Its last token holds the difference,
@@ -47,19 +47,7 @@ class RotaryShifts(SlotState):
     shifts: Tensor
 
     def __init__(self, ops: Ops, config: NxDNeuronConfig) -> None:
-        super().__init__(ops)
-        self._declare("shifts", (config.batch_size, cache_length(config.sequence_length)), torch.int32)
-
-    @property
-    def rewind_limit(self) -> None:
-        return None
-
-    def copy_slot(self, copy: SlotCopy) -> None:
-        self.shifts = self.ops.copy_slot(self.shifts, copy, position_dim=1)
-
-    def write(self, shifts: Tensor, at: Placement) -> None:
-        """shifts: (batch, width)."""
-        self.shifts = self.ops.put(self.shifts, (at.slots[:, None], at.write_positions), shifts.int())
+        super().__init__(ops, config, "shifts", torch.int32)
 
     def before(self, at: Placement) -> Tensor:
         """Their sum (batch, 1) up to each row's first token."""

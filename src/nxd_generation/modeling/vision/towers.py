@@ -41,7 +41,3 @@ def check_tower(config: PretrainedConfig | None, shapes: NxDNeuronConfig) -> Non
     per_token = image_format.merge**2
     if any(size % per_token for size in shapes.vision_buckets or ()):
         raise ValueError(f"Each of `vision_buckets` must be a multiple of {per_token}, the patches in a token.")
-    if image_format.is_bidirectional and config.text_config.sliding_window < image_format.unbroken_tokens:
-        raise ValueError(
-            "A `sliding_window` that is shorter than an image is not supported. Set `max_num_images=0` for text alone."
-        )
