@@ -207,13 +207,19 @@ def scales_decoder_outputs(config: PretrainedConfig) -> bool:
     return bool(getattr(config, "scale_decoder_outputs", config.tie_word_embeddings))
 
 
+def without_axes(rope: dict[str, Any]) -> dict[str, Any]:
+    """Rotary settings without the axes of Qwen's vision models, which are equal for text."""
+    rope = {name: value for name, value in rope.items() if not name.startswith("mrope_")}
+    kind = rope.pop("type", "default")
+    kind = rope.get("rope_type", kind)
+    return rope | {"rope_type": "default" if kind == "mrope" else kind}
+
+
 def with_one_rotary_axis(values: dict[str, Any]) -> dict[str, Any]:
     """The values of a Qwen vision model's text config, without the sections of its rotary frequencies."""
     name = "rope_parameters" if TRANSFORMERS_5 else "rope_scaling"
-    rope = {key: value for key, value in (values.get(name) or {}).items() if not key.startswith("mrope")}
-    if rope.get("type") in ("mrope", "default"):
-        del rope["type"]
-    is_plain = not TRANSFORMERS_5 and rope.get("rope_type", "default") == "default"
+    rope = without_axes(values.get(name) or {})
+    is_plain = not TRANSFORMERS_5 and rope["rope_type"] == "default"
     return values | {name: None if is_plain else rope}
 
 

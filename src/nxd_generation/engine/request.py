@@ -66,9 +66,7 @@ class Request:
     # What it may start from.
     prefix_reuse: bool = False  # whatever any slot holds
     sample_group: object = None  # even without that, what the other samples of its prompt left
-    cache_salt: Hashable = (
-        None  # all that its cache depends on besides its tokens, images and adapter; equal salts share
-    )
+    cache_salt: Hashable = None  # all that its cache depends on besides tokens, images and adapter; must match
     past: Sequence[tuple[Tensor, Tensor]] = ()  # each layer's keys and values (kv_heads, n, dim) of its first tokens
 
     # Where it stands.

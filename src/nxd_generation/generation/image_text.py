@@ -46,12 +46,8 @@ class NeuronModelForImageTextToText(NeuronModelForCausalLM):
         inputs = read_inputs(tensors, options, capabilities)
         rows = [prompt.tokens for prompt in inputs.prompts]
         image_format = capabilities.image_format
-        if (
-            not has_pixels
-            and tensors.embeds is None
-            and image_format
-            and any(image_format.token in row for row in rows)
-        ):
+        is_only_text = not has_pixels and tensors.embeds is None
+        if is_only_text and image_format and any(image_format.token in row for row in rows):
             warnings.warn("`input_ids` hold image tokens, but there are no `pixel_values` to fill them.", stacklevel=3)
         images = read_images(rows, given, capabilities)
         return inputs._replace(

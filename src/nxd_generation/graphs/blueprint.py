@@ -16,13 +16,13 @@ from ..modeling.checkpoint import INT4, INT8, Checkpoint
 from ..modeling.decoder import Decoder
 from ..modeling.eagle import EagleHead, check_head, is_eagle_head
 from ..modeling.families import is_predictor
+from ..modeling.network import Network
 from ..modeling.predictor import Predictor, check_predictor
 from ..modeling.quantization import Quantized
 from ..modeling.sharding import Source
 from ..modeling.state import widest_chunk
 from ..modeling.support import check_architecture, check_draft, check_model, encoder_length
 from ..modeling.vision.images import ImageFormat
-from ..modeling.vision.tower import Tower
 from ..modeling.vision.towers import check_tower, tower_type
 from ..ops import Ops
 
@@ -118,9 +118,9 @@ class Blueprint:
             return {"target": target, "draft": kind(self.draft, self._draft_config, target)}
         return {"target": target, "draft": decoder(self.draft, self._draft_config, vocab_size=target.vocab_size)}
 
-    def networks(self, ops: Ops, rank: int, dtype: torch.dtype) -> dict[str, Decoder | Tower]:
+    def networks(self, ops: Ops, rank: int, dtype: torch.dtype) -> dict[str, Network]:
         """The decoders, and the tower if there is one."""
-        networks: dict[str, Decoder | Tower] = dict(self.decoders(ops, rank, dtype))
+        networks: dict[str, Network] = dict(self.decoders(ops, rank, dtype))
         if self.vision is not None:
             networks["vision"] = tower_type(self.vision.config)(self.vision, self.config, ops, rank, dtype)
         return networks
@@ -142,7 +142,7 @@ class Blueprint:
         """Whether the graphs choose tokens. A fused draft always does."""
         return self.config.on_device_sampling or self.is_fused
 
-    def _contents(self) -> Iterator[tuple[Checkpoint, Decoder | Tower, list[Source]]]:
+    def _contents(self) -> Iterator[tuple[Checkpoint, Network, list[Source]]]:
         """Every tensor that each decoder takes from its checkpoint, whole."""
         for name, decoder in self.networks(Ops(), 0, self.config.torch_dtype).items():
             whole = {stored.name: stored for _, _, source in decoder.sources() for stored in source.stored()}

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import PretrainedConfig
 
+from ..compat import without_axes
 from ..config import dtype_name, read_json
 from ..modeling.checkpoint import INT4, INT8, WEIGHTS_FILE, Checkpoint
 from ..modeling.eagle.config import DEFAULTS
@@ -43,7 +44,8 @@ def read_head_config(folder: Path) -> PretrainedConfig:
     values = DEFAULTS | {name: value for name, value in values.items() if value is not None or name not in DEFAULTS}
     _check_supported(values, path)
     values |= {"architectures": [_ARCHITECTURES[values["model_type"]]], "tie_word_embeddings": False}
-    values |= {name: _for_text(values[name]) for name in _ROPE if isinstance(values.get(name), dict)}
+    # A head counts an image's tokens as text.
+    values |= {name: without_axes(values[name]) for name in _ROPE if isinstance(values.get(name), dict)}
     values |= dict.fromkeys(_TOKEN_IDS)  # they go unread, and some heads have another model's
     values.pop("auto_map", None)
     values.pop("quantization_config", None)  # it is null, which transformers 4.57 cannot read
@@ -86,14 +88,6 @@ def _eagle_config(values: Any) -> dict[str, Any]:
     if layers and _is_valid(_LAYER_IDS, layers, None) and min(layers) == 1:
         return values | {_LAYER_IDS: [index + 1 for index in layers]}
     return values
-
-
-def _for_text(rope: dict[str, Any]) -> dict[str, Any]:
-    """Without the axes of Qwen's vision models, which are equal for text. A head counts an image's tokens as text."""
-    rope = {name: value for name, value in rope.items() if not name.startswith("mrope_")}
-    kind = rope.pop("type", "default")
-    kind = rope.get("rope_type", kind)
-    return rope | {"rope_type": "default" if kind == "mrope" else kind}
 
 
 def _check_supported(values: dict[str, Any], path: Path) -> None:

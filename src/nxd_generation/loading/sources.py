@@ -38,7 +38,6 @@ from .hub import ModelFolder
 from .manifest import MANIFEST_FILE
 from .optimum import is_optimum_export, read_optimum_export
 from .pooling import has_pooling, read_pooling
-from .processor import PROCESSOR_FILES
 from .processor_files import LazyProcessor
 from .reuse import SavedCompile, refusal
 from .saved import SavedFolder, is_saved_model
@@ -318,7 +317,6 @@ class FolderSource(ModelSource):
         if self.vision_config is None:
             return super().processor()
         with self._reading():
-            self._folder.fetch(PROCESSOR_FILES)
             return LazyProcessor(self._folder.path)
 
     def generation_config(self) -> GenerationConfig:

@@ -2,9 +2,9 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,10 +17,11 @@ from .attention import IMPLEMENTATION, ForwardContext
 from .checkpoint import Checkpoint
 from .experts import Mixture
 from .families import UNLISTED, auto_class, family_of
-from .layers import Embedding, Linear, Matrix, Rotary, frozen
+from .layers import Embedding, Linear, Matrix, frozen
 from .lora import LoraRows, LoraTables
+from .network import Network
 from .norm import RmsNorm, is_rms_norm
-from .sharding import Source, split, split_heads
+from .sharding import split, split_heads
 from .state import SlotState
 
 
@@ -69,7 +70,7 @@ class Head(nn.Module):
         return self.ops.linear(hidden, table.weight, self.out_features, table.row_scale)
 
 
-class Decoder(nn.Module, ABC):
+class Decoder(Network, ABC):
     """A transformers model with our layers in place of its own, cut down to one rank's part.
 
     `dtype` is that of the arithmetic, and by default of the cache. A fused draft takes the target's `vocab_size`.
@@ -89,9 +90,7 @@ class Decoder(nn.Module, ABC):
         vocab_size: int | None = None,
         copies_tied_head: bool = False,
     ) -> None:
-        super().__init__()
-        self.shapes = shapes
-        self.ops = ops
+        super().__init__(shapes, ops)
         self.rank = rank
         self.dtype = dtype
         self.cache_dtype = getattr(torch, shapes.kv_cache_dtype) if shapes.kv_cache_dtype else dtype
@@ -106,7 +105,6 @@ class Decoder(nn.Module, ABC):
         implementation = "eager" if whole.is_encoder_decoder else IMPLEMENTATION  # theirs is never called
         with torch.device("meta"), skip_initialisation():
             self.model = auto_class(whole).from_config(whole, attn_implementation=implementation).eval()
-        self.idle_weights: list[str] = []  # checkpoints may hold them
         self._adapt_vocabulary(checkpoint, copies_tied_head)
         self._adapt(checkpoint, shapes)
         self._fuse_norms()
@@ -127,9 +125,6 @@ class Decoder(nn.Module, ABC):
     @abstractmethod
     def first_layers(self, count: int) -> AbstractContextManager[None]:
         """Leave out the later layers."""
-
-    def _replace(self, name: str, layer: Any, **parts: Any) -> None:
-        self.model.set_submodule(name, layer(self.ops, name, self.model.get_submodule(name), **parts))
 
     def _adapt_vocabulary(self, checkpoint: Checkpoint, copies_tied_head: bool) -> None:
         self.real_tokens = min(self.vocab_size, self.config.vocab_size)
@@ -185,15 +180,6 @@ class Decoder(nn.Module, ABC):
         """Call it before each pass."""
         if self.lora_rows is not None:
             self.lora_rows.start(at)
-
-    def sources(self) -> Iterator[tuple[nn.Module, str, Source]]:
-        """Each parameter that comes from the checkpoint: its module, its name there, and where to read it."""
-        for path, module in self.model.named_modules():
-            for name, parameter in list(module.named_parameters(recurse=False)):
-                if name in getattr(module, "sources", ()):
-                    yield module, name, module.sources[name]
-                elif not isinstance(module, Rotary | LoraTables):
-                    yield module, name, Source(f"{path}.{name}", tuple(parameter.shape))
 
     def vocabulary(self, device: torch.device) -> Vocabulary:
         offset = torch.zeros(1, dtype=torch.float32, device=device) if self.vocab_offset is None else self.vocab_offset

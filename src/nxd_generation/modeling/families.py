@@ -20,7 +20,7 @@ from .vision.configs import has_tower, text_part
 # Heads that predict several tokens from a target's state. They cannot run alone.
 PREDICTORS = ("gemma4_assistant", "gemma4_unified_assistant")
 # Of these, only the text model runs.
-MULTIMODAL = ("gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe")
+MULTIMODAL = ("gemma4", "gemma4_unified")
 _RECURRENT_LAYERS = ("linear_attention", "mamba", "conv")  # in `layer_types`
 
 
@@ -189,8 +189,6 @@ def text_model_config(config: PretrainedConfig) -> PretrainedConfig:
     if getattr(config, "quantization_config", None):  # it is stated once, for the whole model
         text.quantization_config = config.quantization_config
         text.dtype = text.dtype or torch.bfloat16  # GPT-OSS states none, and float32 would double its size
-    if config.model_type in ("qwen3_5", "qwen3_5_moe"):  # either config may be the one to say so
-        text.tie_word_embeddings = text.tie_word_embeddings or config.tie_word_embeddings
     if text.model_type == "mistral":
         # Mistral's code ignores them, but saved with them it would load as a Ministral, which does not.
         vars(text).pop("layer_types", None)

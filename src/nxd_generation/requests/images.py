@@ -67,11 +67,8 @@ def _tiles(pixels: np.ndarray, mask: Any, image_format: ImageFormat) -> list[Ima
     """pixels: (tiles, channels, height, width), or (batch, tiles, ...) with tiles of zeros for padding."""
     side = len(image_format.tile)
     size = image_format.patch_size
-    if pixels.ndim not in (4, 5) or (pixels.shape[-3], *(each // size for each in pixels.shape[-2:])) != (
-        CHANNELS,
-        side,
-        side,
-    ):
+    in_patches = [length // size for length in pixels.shape[-2:]]
+    if pixels.ndim not in (4, 5) or pixels.shape[-3] != CHANNELS or in_patches != [side, side]:
         raise ValueError(
             f"`pixel_values` must hold tiles of shape ({CHANNELS}, {side * size}, {side * size}); got {pixels.shape}. "
             "Leave the processor's tile size as the checkpoint has it."

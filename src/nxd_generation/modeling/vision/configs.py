@@ -21,9 +21,10 @@ def has_tower(config: PretrainedConfig) -> bool:
 def text_part(config: PretrainedConfig) -> PretrainedConfig:
     """A copy of the config of the text model inside, as that of a model with a head of its own."""
     text = copy.deepcopy(config.text_config)
+    if config.model_type in QWEN:  # either config may be the one to say so
+        text.tie_word_embeddings = config.tie_word_embeddings or getattr(text, "tie_word_embeddings", False)
     if config.model_type in _PLAIN_FAMILIES:
         values = with_one_rotary_axis(text.to_dict())
-        values["tie_word_embeddings"] = config.tie_word_embeddings or values.get("tie_word_embeddings", False)
         if config.model_type == "qwen3_vl_moe":
             _check_experts(text)
             values |= {"norm_topk_prob": True, "num_experts": text.num_experts}

@@ -6,7 +6,7 @@ the parts of each layer: its norms, its projections and its MLP.
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
@@ -20,7 +20,8 @@ from ...config import NxDNeuronConfig
 from ...ops import Ops
 from ..checkpoint import Checkpoint
 from ..layers import Linear
-from ..sharding import Source, split, split_heads
+from ..network import Network
+from ..sharding import split, split_heads
 from .images import ImageFormat
 
 # Takes the queries, keys and values, each (1, heads, patches, dim), and gives (1, patches, heads, dim).
@@ -48,23 +49,20 @@ class LayerLayout(NamedTuple):
     attention_output: str
 
 
-class Tower(nn.Module, ABC):
+class Tower(Network, ABC):
     """One rank's part of a tower and of its projection into the text model. Its weights are never quantised."""
 
     layout: ClassVar[LayerLayout]
     layers_path: ClassVar[str]
 
     def __init__(self, checkpoint: Checkpoint, shapes: NxDNeuronConfig, ops: Ops, rank: int, dtype: torch.dtype):
-        super().__init__()
-        self.shapes = replace(shapes, quantization=None, compute_dtype=None)
-        self.ops = ops
+        super().__init__(replace(shapes, quantization=None, compute_dtype=None), ops)
         self.dtype = dtype
         self.config = copy.deepcopy(checkpoint.config)
         self.format = ImageFormat.of(self.config)
         self.config.text_config.num_hidden_layers = 0
         with torch.device("meta"), skip_initialisation():
             self.model = AutoModel.from_config(self.config, attn_implementation="eager").eval()
-        self.idle_weights: list[str] = []  # checkpoints may hold them
         self._keep_own_parts()
 
         vision = self.config.vision_config
@@ -76,7 +74,7 @@ class Tower(nn.Module, ABC):
             self._shard_layer(f"{self.layers_path}.{index}", rank)
         for path, module in list(self.model.named_modules()):
             if isinstance(module, nn.Linear):
-                self._replace(path)
+                self._replace(path, Linear)
 
     @abstractmethod
     def _keep_own_parts(self) -> None:
@@ -95,16 +93,6 @@ class Tower(nn.Module, ABC):
         global_layers = getattr(self.config.vision_config, "fullatt_block_indexes", ())
         return [0 if index in global_layers else self.format.window**2 for index in range(len(self.layers))]
 
-    def sources(self) -> Iterator[tuple[nn.Module, str, Source]]:
-        """Each parameter that comes from the checkpoint: its module, its name there, and where to read it."""
-        for path, module in self.model.named_modules():
-            for name, parameter in list(module.named_parameters(recurse=False)):
-                own = module.sources[name] if isinstance(module, Linear) else None
-                yield module, name, own or Source(f"{path}.{name}", tuple(parameter.shape))
-
-    def _replace(self, name: str, **parts: Any) -> None:
-        self.model.set_submodule(name, Linear(self.ops, name, self.model.get_submodule(name), **parts))
-
     def _shard_layer(self, path: str, rank: int) -> None:
         columns = self.own_heads.times(self.head_dim)
         if len(self.layout.qkv) == 1:
@@ -114,15 +102,15 @@ class Tower(nn.Module, ABC):
             self.model.set_submodule(name, nn.ModuleList(thirds))
         else:
             for name in self.layout.qkv:
-                self._replace(f"{path}.{name}", outputs=columns)
-        self._replace(f"{path}.{self.layout.attention_output}", inputs=columns)
+                self._replace(f"{path}.{name}", Linear, outputs=columns)
+        self._replace(f"{path}.{self.layout.attention_output}", Linear, inputs=columns)
 
         mlp = self.model.get_submodule(f"{path}.mlp")
         *inputs, output = (name for name, module in mlp.named_children() if isinstance(module, nn.Linear))
         inner = split(mlp.get_submodule(output).in_features, self.ops.degree, rank)
         for name in inputs:
-            self._replace(f"{path}.mlp.{name}", outputs=inner)
-        self._replace(f"{path}.mlp.{output}", inputs=inner)
+            self._replace(f"{path}.mlp.{name}", Linear, outputs=inner)
+        self._replace(f"{path}.mlp.{output}", Linear, inputs=inner)
 
     def _embed_patches(self, patches: Patches, convolution: Any) -> Tensor:
         """A convolution whose stride is its width is one product."""
