@@ -79,6 +79,7 @@ def of_family(tmp_path_factory):
         source = save_checkpoint(folder, family)
         config = neuron_config(**SHAPES, vision_buckets=[64] if family == "qwen2_vl" else None)
         model = NeuronModelForImageTextToText.from_pretrained(folder, neuron_config=config, backend="eager")
+        _ = model.processor  # it copies the chat template when it is first read, and a test may patch that
         return Seeing(folder, source, None, model)
 
     return make
